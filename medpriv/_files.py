@@ -1,0 +1,52 @@
+"""Atomic writes, and JSON files that carry a format version."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from medpriv._errors import MedprivError
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Leave either the old file or the whole new one, whenever the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content.encode() if isinstance(content, str) else content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        rename_durably(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def rename_durably(source: Path, target: Path) -> None:
+    source.replace(target)
+    if os.name == "posix":  # Windows cannot open a folder.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, *, version: int) -> dict[str, Any]:
+    """Return the file's content without its ``format`` key, which must equal ``version``."""
+    try:
+        content = json.loads(path.read_bytes())
+        found = content.pop("format")
+    except OSError as error:
+        raise MedprivError(f"{path}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MedprivError(f"{path}: the file is damaged. Restore it from a backup.") from error
+    if found != version:
+        raise MedprivError(f"{path}: format {found} is unknown to this release. Upgrade medpriv.")
+    return dict(content)

@@ -1,0 +1,10 @@
+"""How long jobs tell a terminal, if there is one, how far they are."""
+
+from collections.abc import Callable
+
+#: Called with a stage's name, the units done and the units in all.
+Progress = Callable[[str, int, int], None]
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """Show nothing."""

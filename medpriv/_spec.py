@@ -1,0 +1,30 @@
+"""The base of every group of settings."""
+
+import hashlib
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _refuse_boolean(value: object) -> object:
+    # YAML reads "yes" and "on" as true, which would pass for the number 1.
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_boolean)]
+
+
+class Spec(BaseModel):
+    """Immutable settings that refuse unknown keys."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    def digest(self) -> str:
+        """Identify these settings. Defaults are left out so that a new key changes no digest."""
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The privacy core: events, accounting, the ledger, secure randomness and the mechanism."""

@@ -1,0 +1,96 @@
+"""From noise to epsilon and back, for plans that are fixed before the run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
+
+from dp_accounting import gaussian_mechanism
+from dp_accounting.pld import privacy_loss_distribution as pld
+
+from medpriv._errors import MedprivError
+from medpriv.privacy.events import Event
+
+# Plans aim just under the target, so that another accountant's round-off does not pass it.
+_LOWEST_SHARE, _HIGHEST_SHARE = 0.992, 0.998
+
+
+def check_target(epsilon: float, delta: float, patients: int = 1) -> None:
+    if not 0 < epsilon < math.inf:
+        raise MedprivError(f"epsilon must be a positive number, not {epsilon}.")
+    if not 0 < delta < 1:
+        raise MedprivError(f"delta must lie between 0 and 1, not {delta}. 1e-5 is usual.")
+    if delta >= 1 / patients:
+        raise MedprivError(
+            f"delta {delta:g} is at or above 1/patients (1/{patients}), which would allow "
+            "publishing one patient outright. Use a much smaller delta, such as 1e-5."
+        )
+
+
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """Return the mu for which mu-Gaussian-DP is (epsilon, delta)-DP."""
+    return 1 / float(gaussian_mechanism.get_sigma_gaussian(epsilon, delta))
+
+
+@lru_cache(maxsize=256)
+def plan_epsilon(events: tuple[Event, ...], delta: float) -> float:
+    """Return a tight upper bound on the epsilon of a plan fixed in advance."""
+    if all(event.sampling_rate == 1 for event in events):
+        mu = math.sqrt(sum(event.count / event.noise_multiplier**2 for event in events))
+        return float(gaussian_mechanism.get_epsilon_gaussian(1 / mu, delta))
+    # Discretisation is pessimistic; a grid well under one step's typical loss keeps it tight.
+    steps = sum(event.count for event in events)
+    interval = min(_rough_mu(events) / math.sqrt(steps) / 8, 0.01)
+    losses = (
+        pld.from_gaussian_mechanism(
+            event.noise_multiplier,
+            sampling_prob=event.sampling_rate,
+            value_discretization_interval=interval,
+        ).self_compose(event.count)
+        for event in events
+    )
+    return float(reduce(lambda a, b: a.compose(b), losses).get_epsilon_for_delta(delta))
+
+
+def calibrate(shape: Sequence[Event], epsilon: float, delta: float) -> tuple[Event, ...]:
+    """Scale all the noise in ``shape`` by one factor, so that it spends just under epsilon."""
+    check_target(epsilon, delta)
+    aim = epsilon * (_LOWEST_SHARE + _HIGHEST_SHARE) / 2
+    mu = gaussian_mu(aim, delta)
+    factor, too_little, too_much = _first_factor(shape, mu), 0.0, math.inf
+    for _ in range(60):
+        plan = _scaled(shape, factor)
+        spent = plan_epsilon(plan, delta)
+        if _LOWEST_SHARE <= spent / epsilon <= _HIGHEST_SHARE:
+            return plan
+        too_little, too_much = (factor, too_much) if spent > aim else (too_little, factor)
+        if 0 < spent < math.inf:
+            mu *= gaussian_mu(aim, delta) / gaussian_mu(spent, delta)
+            factor = _first_factor(shape, mu)
+        if not too_little < factor < too_much:
+            factor = 2 * too_little if math.isinf(too_much) else (too_little + too_much) / 2
+    raise MedprivError(f"No noise level gives epsilon {epsilon:g} at delta {delta:g}; raise delta.")
+
+
+def _scaled(shape: Sequence[Event], factor: float) -> tuple[Event, ...]:
+    return tuple(replace(e, noise_multiplier=e.noise_multiplier * factor) for e in shape)
+
+
+def _rough_mu(events: Sequence[Event]) -> float:
+    """The central-limit estimate. It can under-report, so it only ever guides a search."""
+    return math.sqrt(
+        sum(
+            e.count / e.noise_multiplier**2
+            if e.sampling_rate == 1
+            else e.count * e.sampling_rate**2 * math.expm1(min(e.noise_multiplier**-2, 50))
+            for e in events
+        )
+    )
+
+
+def _first_factor(shape: Sequence[Event], mu: float) -> float:
+    low, high = 1e-6, 1e9
+    for _ in range(50):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if _rough_mu(_scaled(shape, middle)) > mu else (low, middle)
+    return high

@@ -1,0 +1,199 @@
+"""The durable record of everything that one site has released.
+
+A ledger is one SQLite file. Its transactions give the lock between processes, survive a torn
+write, and commit a charge together with its answer. Rows are only ever added.
+"""
+
+import json
+import math
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from medpriv._errors import BudgetError, MedprivError
+from medpriv._files import write_atomically
+from medpriv.privacy.budget import Budget, budget_from_dict, budget_to_dict
+from medpriv.privacy.events import Event, merge_repeats
+
+FORMAT = 1
+_SCHEMA = """
+CREATE TABLE ledger (format INTEGER, rule TEXT, max_epsilon REAL, max_delta REAL);
+CREATE TABLE runs (id TEXT PRIMARY KEY, purpose TEXT, budget TEXT, started TEXT);
+CREATE TABLE charges (
+    run TEXT, released INTEGER, sampling_rate REAL, noise_multiplier REAL, count INTEGER,
+    secure INTEGER, answer BLOB, PRIMARY KEY (run, released));
+"""
+
+
+@dataclass(frozen=True)
+class Cap:
+    """The most that all of a ledger's runs may declare together. ``None`` sets no limit."""
+
+    epsilon: float | None = None
+    delta: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has released something."""
+
+    id: str
+    purpose: str
+    budget: Budget
+    events: tuple[Event, ...]
+    secure: bool
+
+
+class Ledger:
+    """An existing ledger file. Its runs' declared epsilons and deltas add up."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        with self.transaction() as db:
+            version, rule, *cap = db.execute("SELECT * FROM ledger").fetchone()
+            if (version, rule) != (FORMAT, "sum"):
+                raise MedprivError(f"{path}: this ledger's format is too new. Upgrade medpriv.")
+            if db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError("its pages are inconsistent")
+        self.cap = Cap(*cap)
+
+    @classmethod
+    def open_or_create(cls, path: Path, cap: Cap | None = None) -> "Ledger":
+        """Open a ledger. Its cap is fixed at creation; naming another later is an error."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.exists():
+                write_atomically(path, _blank_ledger(cap or Cap()))
+        ledger = cls(path)
+        ledger.require_cap(cap)
+        return ledger
+
+    def require_cap(self, cap: Cap | None) -> None:
+        if cap not in (None, self.cap):
+            raise MedprivError(
+                f"{self.path}: the lifetime cap was fixed at epsilon {self.cap.epsilon}, delta "
+                f"{self.cap.delta} when this ledger was created. Remove the new cap."
+            )
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Hold the ledger's lock. What was written is on disk when the block has ended."""
+        try:
+            uri = f"{self.path.as_uri()}?mode=rw"
+            with closing(sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None)) as db:
+                db.execute("PRAGMA synchronous = EXTRA")
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+                db.execute("COMMIT")
+        except sqlite3.Error as error:
+            cause = error if self.path.exists() else "the file is missing"
+            raise MedprivError(
+                f"{self.path}: the privacy ledger cannot be used ({cause}), so nothing more is "
+                "released. Repair the cause; a new ledger would forget what was spent."
+            ) from error
+
+    def runs(self) -> list[Run]:
+        with self.transaction() as db:
+            rows = db.execute("SELECT id, purpose, budget FROM runs ORDER BY rowid").fetchall()
+            return [_read_run(db, *row) for row in rows]
+
+    def account(self, run: str, budget: Budget, purpose: str) -> "Account":
+        """Start or resume a run. It counts against the cap from its first charge."""
+        budget.verify()
+        account = Account(self, run, budget, purpose)
+        with self.transaction() as db:
+            account.check_room(db)
+        return account
+
+
+@dataclass(frozen=True)
+class Account:
+    """One run's part of a ledger."""
+
+    ledger: Ledger
+    run: str
+    budget: Budget
+    purpose: str
+
+    def released(self) -> int:
+        """Return the number of releases charged so far."""
+        with self.ledger.transaction() as db:
+            return self._released(db)
+
+    def stored_answer(self) -> bytes | None:
+        with self.ledger.transaction() as db:
+            return self._stored_answer(db)
+
+    def charge(self, event: Event, *, secure: bool, answer: bytes | None = None) -> bytes | None:
+        """Record a release durably, or refuse it.
+
+        A run stores at most one answer, in the same write as its charge. Offering a second one
+        costs nothing and returns the first.
+        """
+        with self.ledger.transaction() as db:
+            if answer is not None and (earlier := self._stored_answer(db)) is not None:
+                return earlier
+            released = self._released(db)
+            self.check_room(db)
+            if not self.budget.admits(event, released):
+                raise BudgetError(
+                    f"{self.ledger.path}: this release is outside the run's budget of epsilon "
+                    f"{self.budget.epsilon:g}, so it was refused."
+                )
+            if not released:
+                row = (self.run, self.purpose, json.dumps(budget_to_dict(self.budget)))
+                db.execute("INSERT INTO runs VALUES (?, ?, ?, datetime('now'))", row)
+            numbers = (event.sampling_rate, event.noise_multiplier, event.count)
+            db.execute(
+                "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (self.run, released + event.count, *numbers, secure, answer),
+            )
+        return answer
+
+    def check_room(self, db: sqlite3.Connection) -> None:
+        """Refuse a known run whose budget has changed, and a new one that would pass the cap."""
+        known = db.execute("SELECT budget FROM runs WHERE id = ?", (self.run,)).fetchone()
+        if known:
+            if budget_from_dict(json.loads(known[0])) != self.budget:
+                raise BudgetError(f"{self.ledger.path}: this run began with another budget.")
+            return
+        earlier = [json.loads(row[0]) for row in db.execute("SELECT budget FROM runs")]
+        for name in ("epsilon", "delta"):
+            spent, asked = math.fsum(run[name] for run in earlier), getattr(self.budget, name)
+            cap = getattr(self.ledger.cap, name)
+            if cap is not None and spent + asked > cap * (1 + 1e-12):
+                raise BudgetError(
+                    f"{self.ledger.path}: {name} {spent:g} of the lifetime cap of {cap:g} is "
+                    f"spent, and this run asks for {asked:g} more. At most {cap - spent:g} is left."
+                )
+
+    def _released(self, db: sqlite3.Connection) -> int:
+        query = "SELECT max(released) FROM charges WHERE run = ?"
+        return int(db.execute(query, (self.run,)).fetchone()[0] or 0)
+
+    def _stored_answer(self, db: sqlite3.Connection) -> bytes | None:
+        query = "SELECT answer FROM charges WHERE run = ? AND answer IS NOT NULL"
+        row = db.execute(query, (self.run,)).fetchone()
+        return row[0] if row else None
+
+
+def _blank_ledger(cap: Cap) -> bytes:
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+        db.executescript(_SCHEMA)
+        db.execute("INSERT INTO ledger VALUES (?, 'sum', ?, ?)", (FORMAT, cap.epsilon, cap.delta))
+        return db.serialize()
+
+
+def _read_run(db: sqlite3.Connection, run: str, purpose: str, budget: str) -> Run:
+    rows = db.execute(
+        "SELECT sampling_rate, noise_multiplier, count, secure FROM charges "
+        "WHERE run = ? ORDER BY released",
+        (run,),
+    ).fetchall()
+    events = tuple(merge_repeats(Event(*row[:3]) for row in rows))
+    secure = all(row[3] for row in rows)
+    return Run(run, purpose, budget_from_dict(json.loads(budget)), events, secure)

@@ -1,0 +1,35 @@
+"""The only source of noise and of patient sampling."""
+
+import secrets
+from typing import NoReturn
+
+import numpy as np
+import torch
+from randomgen import AESCounter
+
+
+class Randomness:
+    """AES in counter mode, keyed by the operating system. No global seed reaches it.
+
+    ``insecure_seed`` is for tests: whatever is released with it is recorded as not private.
+    """
+
+    def __init__(self, *, insecure_seed: int | None = None) -> None:
+        self.secure = insecure_seed is None
+        key = secrets.randbits(128) if insecure_seed is None else insecure_seed
+        self._generator = np.random.Generator(AESCounter(key=key))
+
+    def normal(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """Return standard normal values in float64."""
+        return torch.from_numpy(self._generator.standard_normal(shape))
+
+    def permutation(self, count: int) -> list[int]:
+        return [int(index) for index in self._generator.permutation(count)]
+
+    def poisson_sample(self, count: int, rate: float) -> list[int]:
+        """Return each index below ``count`` independently with probability ``rate``."""
+        return [int(index) for index in np.flatnonzero(self._generator.random(count) < rate)]
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would repeat the noise, and a saved state would reveal it.
+        raise TypeError("the noise generator is never copied or saved")

@@ -1,0 +1,84 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from medpriv import BudgetError, MedprivError
+from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.budget import FixedPlan
+from medpriv.privacy.events import Event
+from medpriv.privacy.ledger import Cap, Ledger
+from medpriv.privacy.statement import site_statement
+
+PLAN = FixedPlan(2.0, 1e-5, calibrate([Event(1, 1, 3)], 2.0, 1e-5))
+STEP = replace(PLAN.events[0], count=1)
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger.open_or_create(tmp_path / "a #1?.ledger", Cap(epsilon=5))
+
+
+def test_a_reopened_ledger_goes_on_from_its_count_and_stops_at_the_plan(ledger):
+    for expected in range(3):
+        account = Ledger(ledger.path).account("run", PLAN, "test")
+        assert account.released() == expected
+        account.charge(STEP, secure=True)
+    with pytest.raises(BudgetError):
+        account.charge(STEP, secure=True)
+    assert ledger.runs()[0].events == PLAN.events
+
+
+@pytest.mark.parametrize("change", [{"noise_multiplier": 1}, {"sampling_rate": 0.5}, {"count": 4}])
+def test_only_planned_releases_are_admitted(ledger, change):
+    with pytest.raises(BudgetError):
+        ledger.account("run", PLAN, "test").charge(replace(STEP, **change), secure=True)
+    assert ledger.runs() == []
+
+
+def test_a_plan_that_understates_its_epsilon_is_refused(ledger):
+    with pytest.raises(BudgetError, match="too little"):
+        ledger.account("run", replace(PLAN, epsilon=1.9), "test")
+
+
+def test_a_run_cannot_change_its_budget(ledger):
+    ledger.account("run", PLAN, "test").charge(STEP, secure=True)
+    with pytest.raises(BudgetError, match="another budget"):
+        ledger.account("run", replace(PLAN, epsilon=3), "test")
+
+
+def test_racing_runs_add_up_and_never_pass_the_cap(ledger):
+    def spend(account):
+        try:
+            account.charge(STEP, secure=True)
+        except BudgetError:
+            return False
+        return True
+
+    accounts = [Ledger(ledger.path).account(f"run{n}", PLAN, "test") for n in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(spend, accounts)) == 2
+    statement = site_statement(ledger.runs(), patients=10)
+    assert (statement["epsilon"], statement["delta"], statement["accounting"]) == (4, 2e-5, "sum")
+
+
+def test_the_cap_cannot_be_raised(ledger):
+    with pytest.raises(MedprivError, match="fixed"):
+        Ledger.open_or_create(ledger.path, Cap(epsilon=50))
+    assert Ledger.open_or_create(ledger.path).cap == Cap(epsilon=5)
+
+
+def test_a_second_answer_costs_nothing_and_returns_the_first(ledger):
+    account = ledger.account("run", PLAN, "test")
+    assert account.charge(STEP, secure=True, answer=b"first") == b"first"
+    assert account.charge(STEP, secure=True, answer=b"second") == b"first"
+    assert account.released() == 1
+
+
+@pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.9, 0.999])
+def test_a_torn_ledger_is_refused_rather_than_read_as_smaller(ledger, kept):
+    ledger.account("run", PLAN, "test").charge(STEP, secure=True)
+    content = ledger.path.read_bytes()
+    ledger.path.write_bytes(content[: int(kept * len(content))])
+    with pytest.raises(MedprivError, match="cannot be used"):
+        Ledger.open_or_create(ledger.path)

@@ -1,0 +1,96 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from lightning import seed_everything
+from scipy import stats
+
+from medpriv import MedprivError
+from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.budget import FixedPlan
+from medpriv.privacy.events import Event
+from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.mechanism import Bound, clipped_sum, release
+from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.statement import site_statement
+
+PLAN = FixedPlan(2.0, 1e-5, calibrate([Event(1, 1, 2)], 2.0, 1e-5))
+
+
+@pytest.fixture
+def account(tmp_path):
+    return Ledger.open_or_create(tmp_path / "site.ledger").account("run", PLAN, "test")
+
+
+def noisy(account, randomness, contributions=(), **options):
+    fixed = {"size": 20_000, "bound": Bound(1.5, 3.0), "event": PLAN.events[0]}
+    return release(contributions, account=account, randomness=randomness, **fixed, **options)
+
+
+@given(arrays(np.float32, (4, 2, 5), elements=st.floats(-100, 100, width=32)), st.booleans())
+def test_the_sum_matches_clipping_one_vector_at_a_time(vectors, nonnegative):
+    kept = (vectors.clip(min=0) if nonnegative else vectors).astype(float)
+    expected = sum(
+        np.stack([row * 2 / max(2, np.linalg.norm(row)) for row in rows]) for rows in kept
+    )
+    total = clipped_sum(torch.tensor(vectors).split(3), (2, 5), Bound(2, 2, nonnegative))
+    np.testing.assert_allclose(total, expected, atol=1e-5)
+
+
+@given(arrays(np.float32, (1, 1, 6), elements=st.floats(width=32)))
+def test_no_vector_at_all_passes_the_radius(vector):
+    assert clipped_sum([torch.tensor(vector)], (1, 6), Bound(1, 1)).norm() <= 1 + 1e-6
+
+
+def test_a_long_even_vector_is_clipped_accurately():
+    total = clipped_sum([torch.full((1, 1, 5_000_000), 0.1)], (1, 5_000_000), Bound(1, 1))
+    assert total.norm() == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
+def test_a_non_finite_contribution_counts_as_zero(bad):
+    batch = torch.tensor([[[bad, 0.3]], [[0.1, 0.2]]])
+    assert clipped_sum([batch], (1, 2), Bound(1, 1, True))[0].tolist() == pytest.approx([0.1, 0.2])
+
+
+def test_the_noise_is_gaussian_with_the_charged_deviation(account):
+    noise = noisy(account, Randomness(insecure_seed=1)).flatten()
+    deviation = 3.0 * account.ledger.runs()[0].events[0].noise_multiplier
+    assert stats.kstest(noise / deviation, "norm").pvalue > 0.01
+
+
+def test_nothing_is_returned_when_the_charge_fails(account):
+    account.ledger.path.unlink()
+    with pytest.raises(MedprivError, match="missing"):
+        noisy(account, Randomness())
+
+
+def test_a_remembered_answer_is_reused_without_reading_contributions(account):
+    first = noisy(account, Randomness(), remember=True)
+    assert torch.equal(noisy(account, Randomness(), contributions=None, remember=True), first)
+    assert account.released() == 2
+
+
+def test_a_seeded_generator_makes_the_statement_not_private(account):
+    noisy(account, Randomness(insecure_seed=0))
+    assert site_statement(account.ledger.runs(), 5)["private"] is False
+
+
+def test_global_seeds_do_not_reach_the_generator(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    draws = []
+    for _ in range(2):
+        seed_everything(0, verbose=False)
+        draws.append(Randomness().normal((4,)))
+    assert not torch.equal(*draws)
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
+def test_the_generator_cannot_be_saved_or_copied(duplicate):
+    with pytest.raises(TypeError):
+        duplicate(Randomness())
