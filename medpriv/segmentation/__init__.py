@@ -1,0 +1,1 @@
+"""The U-Net, its training, inference, scores and the model folder."""

@@ -1,0 +1,48 @@
+"""The LightningModule that trains every network."""
+
+import math
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from monai.losses import DiceCELoss
+
+from medpriv.segmentation.patches import Batch
+
+_WARM_UP_SHARE = 0.1
+
+
+class SegmentationModule(LightningModule):
+    """Dice plus cross-entropy, with Adam on a warm-up and cosine schedule."""
+
+    def __init__(self, network: torch.nn.Module, *, classes: int, learning_rate: float) -> None:
+        super().__init__()
+        self.network = network
+        self.learning_rate = learning_rate
+        binary = classes == 1
+        self.loss = DiceCELoss(
+            sigmoid=binary,
+            softmax=not binary,
+            to_onehot_y=not binary,
+            include_background=binary,
+            batch=True,  # Most slices hold no lesion, and have no Dice of their own.
+            smooth_nr=1.0,
+            smooth_dr=1.0,
+        )
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.network(images)
+
+    def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor:
+        return self.loss(self(batch["image"]), batch["label"])
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, foreach=True)
+        steps = self.trainer.max_steps
+
+        def share(step: int) -> float:
+            warm_up = min(1.0, (step + 1) / (_WARM_UP_SHARE * steps))
+            return warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -1,0 +1,1 @@
+"""NIfTI files, their geometry, manifests and phantoms."""

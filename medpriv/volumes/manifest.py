@@ -1,0 +1,162 @@
+"""The CSV file that lists a cohort."""
+
+import csv
+import io
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv.volumes.nifti import nifti_stem
+
+SPLITS = ("train", "public", "test")
+_SHOWN_FAULTS = 50
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row: one scan of one patient. ``images`` holds one file, or one per sequence."""
+
+    patient: str
+    site: str
+    split: str
+    images: tuple[Path, ...]
+    mask: Path | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    cases: tuple[Case, ...]
+    #: The names in ``image_<name>`` columns, in the order of each case's files.
+    sequences: tuple[str, ...] = ()
+
+    def split(self, name: str) -> list[Case]:
+        return [case for case in self.cases if case.split == name]
+
+    def sites(self) -> dict[str, dict[str, list[Case]]]:
+        """Return the private cases by site, then by patient."""
+        sites: dict[str, dict[str, list[Case]]] = {}
+        for case in self.split("train"):
+            sites.setdefault(case.site, {}).setdefault(case.patient, []).append(case)
+        return dict(sorted(sites.items()))
+
+
+def read_manifest(path: Path, *, sequences: Sequence[str] = (), study: bool = True) -> Manifest:
+    """Read a manifest, putting ``image_<name>`` columns in the order of ``sequences``.
+
+    Without ``study`` only the image columns are needed, as for labelling.
+    """
+    header, rows = _read_table(path)
+    columns = _image_columns(path, header, sequences)
+    needed = ["patient", "site", "split", *columns] if study else columns
+    if missing := [name for name in needed if name not in header]:
+        raise MedprivError(
+            f"{path}: no column named {', '.join(missing)}. "
+            "The first line must be: patient,site,split,image,mask"
+        )
+    faults, cases = [], []
+    for line, cells in rows:
+        row = defaultdict(str, zip(header, cells, strict=False))
+        where = f"{path}, line {line}"
+        if any(cells[len(header) :]):
+            faults.append(f"{where}: more cells than columns. Quote cells that hold a comma.")
+        faults += [f"{where}: {name} is empty." for name in needed if not row[name]]
+        split = row["split"].lower()
+        if study and split and split not in SPLITS:
+            faults.append(f"{where}: split is '{row['split']}'; use train, public or test.")
+        if study and split in ("train", "test") and not row["mask"]:
+            faults.append(f"{where}: a {split} row needs a mask.")
+        images = tuple(_locate(path, row[name]) for name in columns)
+        mask = _locate(path, row["mask"]) if row["mask"] else None
+        cases.append(Case(row["patient"], row["site"], split, images, mask))
+    if not cases:
+        faults.append(f"{path}: no rows below the header.")
+    raise_faults(faults or ([f"{path}: {f}" for f in _identity_faults(cases)] if study else []))
+    names = tuple(name.removeprefix("image_") for name in columns if name != "image")
+    return Manifest(path, tuple(cases), names)
+
+
+def raise_faults(faults: Sequence[str]) -> None:
+    if len(faults) > _SHOWN_FAULTS:
+        faults = [*faults[:_SHOWN_FAULTS], f"... and {len(faults) - _SHOWN_FAULTS} more."]
+    if faults:
+        raise MedprivError("\n".join(faults))
+
+
+def mask_names(images: Sequence[Path], root: Path | None = None) -> list[Path]:
+    """Name each scan's mask by its path below ``root``, by default the folder that all share."""
+    images = [Path(os.path.normpath(image.absolute())) for image in images]
+    shared = root.absolute() if root else os.path.commonpath([image.parent for image in images])
+    below = [image.relative_to(os.path.normpath(shared)) for image in images]
+    names = [path.with_name(f"{nifti_stem(path.name)}.nii.gz") for path in below]
+    owners: dict[str, Path] = {}
+    for image, name in zip(images, names, strict=True):
+        if (key := str(name).casefold()) in owners:
+            raise MedprivError(f"{owners[key]} and {image} would share the mask {name}.")
+        owners[key] = image
+    return names
+
+
+def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+        first_line = text.lstrip().partition("\n")[0]
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=max(",;\t", key=first_line.count)
+        )
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except OSError as error:
+        raise MedprivError(f"{path}: cannot read the manifest ({error.strerror}).") from error
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise MedprivError(f"{path}: not a CSV file in UTF-8. Save it as 'CSV UTF-8'.") from error
+    rows = [row for row in rows if any(row[1])]
+    if not rows:
+        raise MedprivError(f"{path}: the manifest is empty.")
+    header = [name.lower() for name in rows[0][1]]
+    if repeated := sorted({name for name in header if name and header.count(name) > 1}):
+        raise MedprivError(f"{path}: the column {', '.join(repeated)} appears twice.")
+    return header, rows[1:]
+
+
+def _image_columns(path: Path, header: list[str], sequences: Sequence[str]) -> list[str]:
+    named = [name for name in header if name.startswith("image_")]
+    if named and "image" in header:
+        raise MedprivError(f"{path}: use either an image column or image_<name> columns, not both.")
+    if not named:
+        return ["image"]
+    wanted = [f"image_{name.lower()}" for name in sequences]
+    if missing := [name for name in wanted if name not in named]:
+        raise MedprivError(f"{path}: no column named {', '.join(missing)}, which the model needs.")
+    return wanted or named
+
+
+def _locate(manifest: Path, cell: str) -> Path:
+    return manifest.parent / cell.replace("\\", "/")
+
+
+def _identity_faults(cases: Sequence[Case]) -> list[str]:
+    """Find people who would be counted as two, or treated as both private and public."""
+    return [
+        *(
+            f"patient {patient} is in two {kind}s ({values}). Keep each person in one {kind}."
+            for kind in ("split", "site")
+            for patient, values in _conflicts((c.patient, getattr(c, kind)) for c in cases)
+        ),
+        *(
+            f"the {kind} names {values} differ only in letter case. Spell them alike."
+            for kind in ("patient", "site")
+            for _, values in _conflicts(
+                (getattr(c, kind).casefold(), getattr(c, kind)) for c in cases
+            )
+        ),
+    ]
+
+
+def _conflicts(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    groups = defaultdict(set)
+    for key, value in pairs:
+        groups[key].add(value)
+    return [(key, " and ".join(sorted(group))) for key, group in groups.items() if len(group) > 1]

@@ -1,0 +1,119 @@
+"""Generated head MRI with lesions, from sites that differ in scanner and in drawing."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from nibabel.affines import from_matvec
+from pydantic import Field, NonNegativeInt
+from scipy import ndimage
+
+from medpriv._files import write_atomically
+from medpriv._spec import Count, Spec
+from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.nifti import write_nifti
+
+_EXTENT_MM = np.array([192.0, 192.0, 128.0])
+# T1 and FLAIR brightness of air, scalp, skull, grey matter, white matter, fluid, oedema, core.
+_TISSUES = np.array(
+    [[0, 0], [1.4, 1.3], [0.2, 0.2], [0.8, 1.1], [1, 0.9], [0.3, 0.3], [0.8, 1.45], [0.55, 1.7]]
+)
+
+
+class PhantomSpec(Spec):
+    sites: Count = Field(4, le=26)
+    patients_per_site: Count = 12
+    public: NonNegativeInt = 8
+    test: NonNegativeInt = 8
+    #: Voxels across an axial slice.
+    size: Count = Field(48, ge=16)
+    #: 1 labels the whole lesion; 2 labels its oedema and its core apart.
+    classes: Count = Field(1, le=2)
+    seed: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class _SiteHabits:
+    gain: float
+    noise: float
+    gamma: float
+    slices_per_row: float
+    directions: tuple[int, int, int]
+    #: Where the outline is drawn, as a multiple of the lesion's radius.
+    outline: float
+
+
+_HABITS = (
+    _SiteHabits(300, 0.04, 1.0, 1 / 3, (-1, -1, 1), 1.0),
+    _SiteHabits(900, 0.07, 0.85, 1 / 2, (1, 1, 1), 1.1),
+    _SiteHabits(150, 0.05, 1.15, 5 / 12, (-1, 1, 1), 0.9),
+    _SiteHabits(2000, 0.09, 0.95, 1 / 3, (-1, -1, 1), 1.0),
+)
+
+
+def write_phantoms(spec: PhantomSpec, folder: Path) -> Path:
+    """Write a cohort and return its manifest. The same spec always gives the same files."""
+    people = [("train", s) for s in range(spec.sites) for _ in range(spec.patients_per_site)]
+    people += [("public", index % spec.sites) for index in range(spec.public)]
+    people += [("test", index % spec.sites) for index in range(spec.test)]
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(["patient", "site", "split", "image", "mask"])
+    for number, (split, site) in enumerate(people):
+        patient, rng = f"phantom{number:04d}", np.random.default_rng([spec.seed, number])
+        for visit in range(2 if split == "train" and number % 6 == 5 else 1):
+            image, mask, grid = _scan(spec, _HABITS[site % len(_HABITS)], rng)
+            paths = [f"{kind}/{split}/{patient}_{visit}.nii.gz" for kind in ("images", "masks")]
+            write_nifti(folder / paths[0], image, grid)
+            write_nifti(folder / paths[1], mask, grid)
+            writer.writerow([patient, f"Site{chr(ord('A') + site)}", split, *paths])
+    write_atomically(folder / "cases.csv", table.getvalue())
+    return folder / "cases.csv"
+
+
+def smooth_noise(shape: tuple[int, ...], cells: int, rng: np.random.Generator) -> Array:
+    """Return a random field of unit variance that changes about ``cells`` times along an axis."""
+    coarse = rng.standard_normal((cells,) * 3, dtype=np.float32)
+    field = ndimage.zoom(coarse, np.array(shape) / cells, order=1)
+    return np.asarray(field / field.std())
+
+
+def _scan(
+    spec: PhantomSpec, habits: _SiteHabits, rng: np.random.Generator
+) -> tuple[Array, Array, Grid]:
+    shape = (spec.size, spec.size, round(spec.size * habits.slices_per_row))
+    steps = _EXTENT_MM / shape * habits.directions
+    grid = Grid(shape, from_matvec(np.diag(steps), -steps * (np.array(shape) - 1) / 2))
+    position = np.moveaxis(np.indices(shape), 0, -1) * steps + grid.affine[:3, 3]
+
+    def distance(centre: Array | float, radii: Array) -> Array:
+        return np.asarray(np.linalg.norm((position - centre) / radii, axis=-1))
+
+    head = distance(rng.normal(0, 2, 3), np.array([74, 88, 64]) * rng.uniform(0.92, 1.04, 3))
+    folds = head + 0.07 * smooth_noise(shape, 12, rng)
+    ventricles = np.minimum(
+        *(distance(np.array([x, 0, 0]), np.array([6, 24, 12])) for x in (-9, 9))
+    )
+    lesion = distance(rng.uniform(-1, 1, 3) * [30, 38, 16], rng.uniform(16, 28, 3))
+    lesion = np.where(head < 0.84, lesion + 0.1 * smooth_noise(shape, 8, rng), np.inf)
+    tissue = np.zeros(shape, int)
+    layers = (
+        head < 1,
+        head < 0.92,
+        head < 0.84,
+        folds < 0.64,
+        ventricles < 1,
+        lesion < 1,
+        lesion < 0.6,
+    )
+    for index, layer in enumerate(layers, 1):
+        tissue[layer] = index
+    image = ndimage.gaussian_filter(_TISSUES[tissue] ** habits.gamma, (0.5, 0.5, 0.2, 0))
+    image *= np.exp(0.06 * smooth_noise(shape, 3, rng))[..., None]
+    image = np.abs(image + rng.normal(0, habits.noise, image.shape)) * habits.gain
+    mask = (lesion < habits.outline).astype(np.uint8)
+    if spec.classes == 2:
+        mask[lesion < 0.6] = 2
+    return image.astype(np.int16), mask, grid

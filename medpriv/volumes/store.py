@@ -1,0 +1,61 @@
+"""Prepared scans kept on disk, so that memory does not grow with the cohort."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from medpriv.volumes.geometry import Array
+from medpriv.volumes.manifest import Case
+from medpriv.volumes.scans import Task, prepare_image, prepare_mask, read_image, read_mask
+
+_FOREGROUND_POINTS = 4096
+
+
+@dataclass(frozen=True)
+class StoredScan:
+    """A handle that is cheap to send to a worker process. The files are scratch, not a format."""
+
+    stem: Path
+    shape: tuple[int, ...]
+
+    @classmethod
+    def create(
+        cls, folder: Path, image: torch.Tensor, mask: torch.Tensor | None = None
+    ) -> "StoredScan":
+        folder.mkdir(parents=True, exist_ok=True)
+        scan = cls(folder / secrets.token_hex(8), tuple(image.shape[1:]))
+        scan._save("image", image.numpy())
+        if mask is not None:
+            points = np.argwhere(mask.numpy()).astype(np.int32)
+            scan._save("mask", mask.numpy())
+            scan._save("points", points[:: len(points) // _FOREGROUND_POINTS + 1])
+        return scan
+
+    def image(self, box: tuple[slice, ...] = ()) -> torch.Tensor:
+        return self._load("image", (slice(None), *box))
+
+    def mask(self, box: tuple[slice, ...] = ()) -> torch.Tensor:
+        return self._load("mask", box)
+
+    def foreground_points(self) -> Array:
+        """Return an even sample of the labelled voxels' indices."""
+        return self._load("points", ()).numpy()
+
+    def _save(self, part: str, values: Array) -> None:
+        # Fortran order keeps each axial slice in one piece.
+        np.save(f"{self.stem}.{part}.npy", np.asfortranarray(values))
+
+    def _load(self, part: str, box: tuple[slice, ...]) -> torch.Tensor:
+        return torch.from_numpy(np.array(np.load(f"{self.stem}.{part}.npy", mmap_mode="r")[box]))
+
+
+def store_case(case: Case, task: Task, folder: Path) -> StoredScan:
+    """Prepare a case for training. A public row's mask is left out, so nothing can train on it."""
+    values, grid = read_image(case.images, len(task.channels))
+    mask = None
+    if case.mask and case.split != "public":
+        mask = prepare_mask(read_mask(case.mask, grid, len(task.classes)), grid, task)
+    return StoredScan.create(folder, prepare_image(values, grid, task), mask)

@@ -1,0 +1,67 @@
+from pathlib import Path
+
+import pytest
+
+from medpriv import MedprivError
+from medpriv.volumes.checks import check_cases
+from medpriv.volumes.manifest import mask_names, read_manifest
+
+HEADER = "patient,site,split,image,mask\n"
+
+
+def read(tmp_path, text, **options):
+    (tmp_path / "cases.csv").write_bytes(text.encode())
+    return read_manifest(tmp_path / "cases.csv", **options)
+
+
+def test_rows_that_share_a_patient_are_one_person(tmp_path):
+    manifest = read(
+        tmp_path, HEADER + "07,A,train,a,m\n7,A,train,b,m\n07,A,train,c,m\n9,B,public,d,"
+    )
+    assert {p: len(cases) for p, cases in manifest.sites()["A"].items()} == {"07": 2, "7": 1}
+    assert manifest.cases[0].images == (tmp_path / "a",)
+    assert list(manifest.sites()) == ["A"]
+
+
+def test_a_spreadsheets_habits_change_nothing(tmp_path):
+    saved = "\ufeffPatient;Site;Split;Image;Mask\r\n;;;;\r\n1; A ;Train;x\\a;m\r\n"
+    assert read(tmp_path, saved) == read(tmp_path, HEADER + "1,A,train,x/a,m")
+
+
+def test_sequence_columns_follow_the_order_asked_for(tmp_path):
+    text = "patient,site,split,image_t2,image_t1,mask\n1,A,train,two,one,m"
+    images = read(tmp_path, text, sequences=["T1", "T2"]).cases[0].images
+    assert [path.name for path in images] == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        (HEADER, "no rows"),
+        ("patient,split,image\n1,train,a", "no column named site"),
+        (HEADER + "1,A,val,a,m", "line 2: split is 'val'"),
+        (HEADER + "1,A,train,a,", "needs a mask"),
+        (HEADER + ",A,train,a,m", "patient is empty"),
+        (HEADER + "1,A,train,a,b,m", "more cells"),
+        (HEADER + "1,A,train,a,m\n1,A,public,b,", "1 is in two splits"),
+        (HEADER + "1,A,train,a,m\n1,B,train,b,m", "1 is in two sites"),
+        (HEADER + "p1,A,train,a,m\nP1,A,train,b,m", "letter case"),
+    ],
+)
+def test_faults_are_named(tmp_path, text, cause):
+    with pytest.raises(MedprivError, match=cause):
+        read(tmp_path, text)
+
+
+def test_masks_of_equally_named_scans_do_not_collide():
+    names = mask_names([Path("d/a/t1.NII"), Path("d/b/t1.nii.gz")])
+    assert names == [Path("a/t1.nii.gz"), Path("b/t1.nii.gz")]
+    with pytest.raises(MedprivError, match="share"):
+        mask_names([Path("t1.nii"), Path("t1.nii.gz")])
+
+
+@pytest.mark.parametrize(("name", "channels", "classes"), [("lgg", 3, 1), ("hippocampus", 1, 2)])
+def test_real_cohorts_pass_their_checks(real_data, name, channels, classes):
+    cases = read_manifest(real_data / name / "cases.csv").cases
+    assert check_cases(cases, None, classes) == channels
