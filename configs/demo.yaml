@@ -1,0 +1,27 @@
+# A whole PATE study on generated scans from four sites. It needs no data.
+method: pate
+output: runs/demo
+
+data:
+  phantoms: {sites: 4, patients_per_site: 16, public: 6, test: 8}
+  classes: [lesion]
+  test_is_public: true
+
+privacy:
+  epsilon: 8
+  delta: 1.0e-5
+  trust: site
+
+teachers:
+  network: {patch: [48, 48], channels: [4, 8, 16]}
+  training: {steps: 60, batch_size: 8, learning_rate: 0.03}
+
+codec:
+  kind: lowpass
+  grid: [20, 20, 12]
+  blur: 1.0
+
+model:
+  network: {patch: [48, 48], channels: [16, 32, 64]}
+  training: {steps: 400}
+  largest_component: true

@@ -1,0 +1,29 @@
+# PATE on the lower-grade glioma cohort: one teacher per patient, noise added at each site.
+method: pate
+output: runs/lgg_pate
+
+data:
+  cases: data/lgg/cases.csv
+  channels: [pre, flair, post]
+  classes: [tumour]
+  spacing: [2.5, 2.5, null]
+  # This cohort is a public data set. Turn this off for your own patients.
+  test_is_public: true
+
+privacy:
+  epsilon: 8
+  delta: 1.0e-5
+  trust: site
+
+teachers:
+  network: {patch: [96, 96], channels: [4, 8, 16]}
+  training: {steps: 100, batch_size: 8, learning_rate: 0.03, jitter: 0.15}
+
+codec:
+  kind: lowpass
+
+# Ten rough labels are easy to memorise, so the student is small and trains briefly.
+model:
+  network: {patch: [96, 96], channels: [8, 16, 16], norm: group}
+  training: {steps: 300, batch_size: 16, learning_rate: 0.01, jitter: 0.15}
+  largest_component: true

@@ -1,0 +1,34 @@
+"""The ``medpriv`` command. Subcommands import PyTorch only when they run, so help is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from medpriv import __version__
+from medpriv._errors import MedprivError
+from medpriv.cli import label, train
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="medpriv", description="Private MRI segmentation across hospitals."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (train, label):
+        command.register(commands.add_parser)
+    options, rest = parser.parse_known_args(arguments)
+    if rest and "overrides" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.overrides = rest
+    try:
+        return int(options.run(options))
+    except MedprivError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"Error: {where}{error.strerror or error}.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        return 130
+    return 2

@@ -1,0 +1,51 @@
+"""Progress bars and tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from medpriv._progress import Progress
+
+# Markup is off because site and file names may hold brackets.
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    """Print a paragraph. The terminal wraps it, so that paths and logs stay whole."""
+    console.print(text, style=style, soft_wrap=True)
+
+
+def show_table(rows: Sequence[Mapping[str, str]]) -> None:
+    if rows:
+        table = Table(*rows[0], box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*row.values())
+        console.print(table)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Show a bar for each unfinished stage, and a line for each finished one."""
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+    )
+    tasks: dict[str, progress.TaskID] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage, total=total)
+        bars.update(tasks[stage], completed=done)
+        if done == total:
+            bars.remove_task(tasks.pop(stage))
+            say(f"{stage}: {done}/{total}", "dim")
+
+    with bars:
+        yield report

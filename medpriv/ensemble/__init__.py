@@ -1,0 +1,1 @@
+"""Teachers, codecs and private voting."""

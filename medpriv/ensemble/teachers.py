@@ -1,0 +1,79 @@
+"""Training one teacher and collecting its votes. A teacher sees only its own patients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from medpriv._errors import MedprivError
+from medpriv._spec import Count, Spec
+from medpriv.ensemble.codecs import Codec
+from medpriv.segmentation.inference import predict
+from medpriv.segmentation.model import load_weights, save_weights
+from medpriv.segmentation.network import NetworkSpec, build_network
+from medpriv.segmentation.training import TrainingSpec, pick_device, train_network
+from medpriv.volumes.geometry import Array
+from medpriv.volumes.manifest import Case
+from medpriv.volumes.scans import Task
+from medpriv.volumes.store import StoredScan, store_case
+
+
+class TeacherSpec(Spec):
+    #: ``None`` gives every patient a teacher, which needs the least noise.
+    per_site: Count | None = None
+    network: NetworkSpec = NetworkSpec(channels=(4, 8, 16))
+    training: TrainingSpec = TrainingSpec(steps=100, batch_size=8, learning_rate=0.03)
+
+    def count(self, patients: int) -> int:
+        return min(self.per_site or patients, patients)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """All that a worker process needs. With no cases the teacher is empty, and votes zero."""
+
+    spec: TeacherSpec
+    task: Task
+    cases: tuple[Case, ...]
+    seed: int
+    weights: Path
+    scratch: Path
+    accelerator: str = "auto"
+
+    def is_ready(self) -> bool:
+        if not self.cases:
+            return True
+        try:
+            self._load()
+        except MedprivError:
+            return False
+        return True
+
+    def train(self) -> None:
+        network = build_network(self.spec.network, self.task, self.seed)
+        train_network(
+            network,
+            [store_case(case, self.task, self.scratch) for case in self.cases],
+            self.spec.training,
+            patch=self.spec.network.patch,
+            classes=len(self.task.classes),
+            seed=self.seed,
+            accelerator=self.accelerator,
+        )
+        save_weights(network, self.weights)
+
+    def vote(self, scans: Sequence[StoredScan], codec: Codec, size: int) -> Array:
+        """Return one unclipped code per scan, padded with zeros to ``size``."""
+        codes = torch.zeros(len(scans), size)
+        if self.cases:
+            network = self._load().to(pick_device(self.accelerator))
+            for row, scan in zip(codes, scans, strict=True):
+                code = codec.encode(predict(network, scan.image(), self.spec.network.patch))
+                row[: len(code)] = code
+        return codes.numpy()
+
+    def _load(self) -> torch.nn.Module:
+        network = build_network(self.spec.network, self.task)
+        load_weights(network, self.weights)
+        return network

@@ -1,0 +1,71 @@
+"""A pool of single-threaded processes for many small, independent jobs."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Self, TypeVar
+
+import torch
+
+from medpriv._errors import MedprivError
+
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
+_MOST_BY_DEFAULT = 8  # Each holds its own copy of PyTorch, about 0.5 GB.
+
+
+class Workers:
+    """With one worker, jobs run in this process. Others start with the first job."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self.count = count or min(torch.get_num_threads(), _MOST_BY_DEFAULT)
+        self._pool: ProcessPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+    def map(self, work: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
+        """Yield results in order, holding only a few at a time."""
+        if self.count == 1:
+            yield from map(work, jobs)
+            return
+        if self._pool is None:
+            context = multiprocessing.get_context("spawn")
+            self._pool = ProcessPoolExecutor(self.count, context, _start_worker)
+        pending: deque[Future[_Result]] = deque()
+        try:
+            for job in jobs:
+                pending.append(self._pool.submit(work, job))
+                if len(pending) > 2 * self.count:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except BrokenProcessPool as error:
+            raise MedprivError(
+                "A worker process died, perhaps for lack of memory. Run the command again to "
+                "resume, with a lower --runtime.workers."
+            ) from error
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    # An orphan would go on writing into a run folder that another process has resumed.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

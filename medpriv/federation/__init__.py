@@ -1,0 +1,1 @@
+"""What a site does, what the coordinator does, and the messages between them."""

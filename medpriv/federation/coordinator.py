@@ -1,0 +1,82 @@
+"""The coordinator's side of a vote. It sees public scans and sites' answers, and nothing else."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medpriv._errors import MedprivError
+from medpriv.ensemble.voting import VotePlan, noise_on_mean
+from medpriv.federation.messages import VoteAnswer, VoteRequest
+from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.mechanism import Bound, release
+from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.statement import study_statement
+
+
+@dataclass(frozen=True)
+class Consensus:
+    """The noisy mean code of each public scan, and the guarantee that covers it."""
+
+    request: VoteRequest
+    codes: torch.Tensor
+    noise: float
+    statement: dict[str, Any]
+
+    def probabilities(self) -> Iterator[torch.Tensor]:
+        codec = self.request.codec
+        for code, shape in zip(self.codes, self.request.mask_shapes(), strict=True):
+            yield codec.decode(code[: codec.size(shape)], shape, self.noise)
+
+
+def merge_answers(
+    request: VoteRequest,
+    answers: Sequence[VoteAnswer],
+    folder: Path,
+    randomness: Randomness | None = None,
+) -> Consensus:
+    """Average the sites' votes. As the trusted aggregator, add the noise first."""
+    _check_answers(request, answers)
+    plans = [request.plan(answer.patients) for answer in answers]
+    statement = study_statement({a.site: a.statement for a in answers}, trust=request.trust)
+    if request.trust == "site":
+        total = torch.stack([answer.sums for answer in answers]).sum(0)
+    else:
+        ledger = Ledger.open_or_create(folder / "aggregator.ledger")
+        total = _add_noise_once(request, answers, plans, ledger, randomness or Randomness())
+        statement["private"] &= all(run.secure for run in ledger.runs())
+    teachers = sum(plan.teachers for plan in plans)
+    return Consensus(request, total / teachers, noise_on_mean(plans, request.trust), statement)
+
+
+def _check_answers(request: VoteRequest, answers: Sequence[VoteAnswer]) -> None:
+    sites = [answer.site for answer in answers]
+    for answer in answers:
+        if answer.request != request.digest():
+            raise MedprivError(f"The answer of site {answer.site} is to another request.")
+        if answer.sums.shape != (len(request.scans), request.code_size()):
+            raise MedprivError(f"The answer of site {answer.site} has the wrong size.")
+        if sites.count(answer.site) > 1:
+            raise MedprivError(f"Site {answer.site} answered twice.")
+
+
+def _add_noise_once(
+    request: VoteRequest,
+    answers: Sequence[VoteAnswer],
+    plans: Sequence[VotePlan],
+    ledger: Ledger,
+    randomness: Randomness,
+) -> torch.Tensor:
+    # A sum of unit codes is no longer than its teachers are many, so honest sums are not clipped.
+    bound = Bound(max(p.teachers for p in plans), max(p.bound.sensitivity for p in plans))
+    return release(
+        (answer.sums[None] for answer in answers),
+        size=request.code_size(),
+        bound=bound,
+        event=plans[0].event,
+        account=ledger.account(request.digest(), plans[0].budget, "PATE aggregation"),
+        randomness=randomness,
+        remember=True,
+    )

@@ -1,0 +1,1 @@
+"""The report that accompanies a release."""

@@ -1,0 +1,1 @@
+"""The config, and the stages that a one-machine study runs."""

@@ -1,0 +1,82 @@
+"""Every setting of a study. docs/config.md describes them."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from medpriv._spec import Count, Positive, Spec
+from medpriv.ensemble.codecs import CodecSpec, LowPassCodec
+from medpriv.ensemble.teachers import TeacherSpec
+from medpriv.federation.messages import Trust
+from medpriv.privacy.ledger import Cap
+from medpriv.segmentation.network import NetworkSpec
+from medpriv.segmentation.training import TrainingSpec
+from medpriv.volumes.phantoms import PhantomSpec
+from medpriv.volumes.scans import Spacing
+
+
+class DataConfig(Spec):
+    cases: Path | None = None
+    phantoms: PhantomSpec | None = None
+    classes: tuple[str, ...] = Field(("lesion",), min_length=1, max_length=254)
+    channels: tuple[str, ...] = ()
+    spacing: Spacing = (None, None, None)
+    test_is_public: bool = False
+
+    @model_validator(mode="after")
+    def _has_source(self) -> Self:
+        if self.cases is None and self.phantoms is None:
+            raise ValueError("name your manifest with --data.cases FILE")
+        return self
+
+
+class PrivacyConfig(Spec):
+    epsilon: Positive = 8.0
+    delta: Positive = Field(1e-5, lt=1)
+    trust: Trust = "site"
+    ledgers: Path | None = None
+    lifetime_epsilon: Positive | None = None
+    lifetime_delta: Positive | None = None
+
+    @model_validator(mode="after")
+    def _cap_has_ledgers(self) -> Self:
+        if self.cap() and self.ledgers is None:
+            raise ValueError("a lifetime cap needs standing ledgers: set privacy.ledgers")
+        return self
+
+    def cap(self) -> Cap | None:
+        cap = Cap(self.lifetime_epsilon, self.lifetime_delta)
+        return None if cap == Cap() else cap
+
+
+class ModelConfig(Spec):
+    """The network that is released."""
+
+    network: NetworkSpec = NetworkSpec()
+    training: TrainingSpec = TrainingSpec()
+    largest_component: bool = False
+
+
+class RuntimeConfig(Spec):
+    workers: Count | None = None
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+
+
+class StudyConfig(Spec):
+    method: Literal["pate", "nonprivate"] = "pate"
+    output: Path = Path("runs/study")
+    control: bool = False
+    seed: NonNegativeInt | None = Field(None, lt=2**63)
+    data: DataConfig
+    privacy: PrivacyConfig = PrivacyConfig()
+    teachers: TeacherSpec = TeacherSpec()
+    codec: CodecSpec = LowPassCodec(kind="lowpass")
+    model: ModelConfig = ModelConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    @model_validator(mode="after")
+    def _control_is_private(self) -> Self:
+        if self.control and self.method == "nonprivate":
+            raise ValueError("control applies to private methods, not to method: nonprivate")
+        return self

@@ -1,0 +1,110 @@
+"""Reading a config from YAML and command-line overrides, with errors that name the key."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from medpriv._errors import MedprivError
+from medpriv.study.config import StudyConfig
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the stock configs inside the package; a checkout holds them beside it.
+STOCK = next((p for p in [_PACKAGE / "configs"] if p.is_dir()), _PACKAGE.parent / "configs")
+_PATH_KEYS = ("output", "data.cases", "privacy.ledgers")
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # YAML would let a second epsilon silently replace the first.
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {repeated[0]} appears twice")
+        return super().construct_mapping(node, deep)
+
+
+def find_config(name: Path) -> Path:
+    """Return the file itself, or the stock config that ``demo`` or ``configs/demo.yaml`` names."""
+    if name.is_file():
+        return name
+    stock = STOCK / f"{name.name.removesuffix('.yaml')}.yaml"
+    if name.parent in (Path(), Path("configs")) and stock.is_file():
+        return stock
+    names = ", ".join(sorted(path.stem for path in STOCK.glob("*.yaml")))
+    raise MedprivError(f"{name}: no such config file. The stock configs are: {names}.")
+
+
+def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> StudyConfig:
+    """Read a config. ``overrides`` maps dotted keys to values; text is read as YAML."""
+    content = _parse(path.read_bytes(), str(path))
+    if not isinstance(content, dict):
+        raise MedprivError(f"{path}: a config is a YAML mapping, such as 'method: pate'.")
+    content.setdefault("data", {})
+    for key, value in (overrides or {}).items():
+        is_yaml = isinstance(value, str) and (key not in _PATH_KEYS or value == "null")
+        _override(content, key, _parse(value, f"--{key}") if is_yaml else value)
+    try:
+        return StudyConfig.model_validate(_with_defaults(content, StudyConfig))
+    except ValidationError as error:
+        raise MedprivError("\n".join(f"{path}: {_explain(e)}" for e in error.errors())) from error
+
+
+def dump_config(config: StudyConfig) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _StrictLoader)
+    except yaml.YAMLError as error:
+        raise MedprivError(f"{source}: not valid YAML: {error}") from error
+
+
+def _override(content: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        if not isinstance(content.get(parent), dict):
+            content[parent] = {}
+        content = content[parent]
+    if name == "kind" and content.get(name, value) != value:
+        content.clear()  # The file's other keys belong to the kind that it named.
+    content[name] = value
+
+
+def _with_defaults(content: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    """Fill a partly given group from that group's own default, not from its class's."""
+    filled = dict(content)
+    for name, field in model.model_fields.items():
+        given, default = content.get(name), field.default
+        if isinstance(given, dict) and isinstance(default, BaseModel):
+            chosen = default.model_dump(exclude_unset=True)
+            if chosen.get("kind") == given.get("kind", chosen.get("kind")):
+                filled[name] = _with_defaults(chosen | given, type(default))
+    return filled
+
+
+def _explain(error: ErrorDetails) -> str:
+    location = error["loc"]
+    if location[:1] == ("codec",):
+        location = (location[0], *location[2:])  # pydantic inserts the kind.
+    key = ".".join(str(part) for part in location)
+    if error["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(key, set(config_keys()) - {key}, 1)
+        return f"unknown setting {key}." + (f" Did you mean {close[0]}?" if close else "")
+    message = error["msg"].removeprefix("Value error, ")
+    given = "" if isinstance(error["input"], dict) else f" (got {error['input']!r})"
+    return f"{key or 'config'}: {message}{given}."
+
+
+def config_keys(annotation: Any = StudyConfig, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of every setting and group."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from config_keys(field.annotation, f"{prefix}{name}.")
+    for part in get_args(annotation):
+        yield from config_keys(part, prefix)

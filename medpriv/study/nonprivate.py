@@ -1,0 +1,29 @@
+"""The reference: all sites' patients pooled, with no privacy."""
+
+from medpriv.privacy.statement import nonprivate_statement
+from medpriv.study.context import Context
+from medpriv.study.method import Preview, Product
+
+
+class NonPrivate:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def preview(self) -> Preview:
+        steps = self.context.config.model.training.steps
+        return Preview(
+            [f"Pool all sites' patients and train for {steps} steps"],
+            notes=["No noise is added: the release will be marked NOT PRIVATE."],
+        )
+
+    def pins(self) -> dict[str, str]:
+        return {}
+
+    def open_ledgers(self) -> None:
+        """There is no budget to keep."""
+
+    def run(self) -> Product:
+        manifest = self.context.manifest
+        model = self.context.train_model(self.context.store(manifest.split("train")), "Training")
+        patients = {site: len(people) for site, people in manifest.sites().items()}
+        return Product(model, nonprivate_statement(patients))

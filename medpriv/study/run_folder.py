@@ -1,0 +1,76 @@
+"""A run's folder: ``private/`` never leaves, and ``release/`` appears whole or not at all."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from medpriv._errors import MedprivError
+from medpriv._files import read_json, rename_durably, write_json
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.release = root / "release"
+        self.private = root / "private"
+        self.scratch = self.private / "scratch"
+        self.draft = self.scratch / "release"
+        self._state = self.private / "run.json"
+        self.study = secrets.token_hex(16)
+        self._pins: dict[str, str] | None = None
+        self.inspect()
+
+    @property
+    def started(self) -> bool:
+        return self._pins is not None
+
+    def inspect(self) -> None:
+        """Refuse a finished run, and pick up the identity of an unfinished one."""
+        if self.release.exists():
+            raise MedprivError(
+                f"{self.root} holds a finished run, which is never overwritten. Name another "
+                "folder with --output. Every new run on the same patients spends more privacy."
+            )
+        if self._state.exists():
+            state = read_json(self._state, version=FORMAT)
+            self.study, self._pins = state["study"], state["pins"]
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.private.chmod(0o700)
+        lock = FileLock(self.private / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise MedprivError(f"{self.root} is in use by another run. Wait for it.") from error
+        try:
+            self.inspect()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            yield
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            lock.release()
+
+    def check_pins(self, pins: Mapping[str, str]) -> None:
+        """Refuse to resume if anything that the spending rests on has changed."""
+        if changed := [name for name, old in (self._pins or {}).items() if pins.get(name) != old]:
+            raise MedprivError(
+                f"{self.root} holds an unfinished run, but these have changed since it began: "
+                f"{', '.join(changed)}. Restore them to resume ({self.private / 'config.yaml'} "
+                "has its settings), or start a new run with --output."
+            )
+
+    def start(self, pins: Mapping[str, str]) -> None:
+        if not self.started:
+            write_json(self._state, {"format": FORMAT, "study": self.study, "pins": dict(pins)})
+            self._pins = dict(pins)
+
+    def publish(self) -> None:
+        rename_durably(self.draft, self.release)

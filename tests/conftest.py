@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hypothesis import settings
+
+from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
+from tests.helpers import TINY_STUDY, train
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    """The manifest of two sites with three patients each. One patient has two scans."""
+    spec = PhantomSpec(sites=2, patients_per_site=3, public=2, test=2, size=24)
+    return write_phantoms(spec, tmp_path_factory.mktemp("cohort"))
+
+
+@pytest.fixture(scope="session")
+def config(cohort, tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    path.write_text(yaml.safe_dump(TINY_STUDY | {"data": {"cases": str(cohort)}}))
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(config, tmp_path_factory):
+    """A finished PATE run. Do not change it."""
+    output = tmp_path_factory.mktemp("finished") / "run"
+    assert train(config, output) == 0
+    return output
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("MEDPRIV_DATA"):
+        pytest.skip("MEDPRIV_DATA is not set")
+    return Path(os.environ["MEDPRIV_DATA"])

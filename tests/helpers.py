@@ -1,0 +1,63 @@
+import csv
+import json
+import math
+from pathlib import Path
+
+from opacus.accountants import PRVAccountant
+from scipy import optimize, stats
+
+from medpriv.cli import main
+
+ROOT = Path(__file__).parents[1]
+TINY_NETWORK = {"patch": [24, 24], "channels": [4, 8]}
+TINY_STUDY = {
+    "teachers": {"network": TINY_NETWORK, "training": {"steps": 4, "batch_size": 2}},
+    "codec": {"kind": "lowpass", "grid": [12, 12, 8]},
+    "model": {"network": TINY_NETWORK, "training": {"steps": 4, "batch_size": 2}},
+    "runtime": {"workers": 1},
+}
+
+
+def medpriv(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def train(config, output, *overrides):
+    return medpriv("train", "--config", config, "--output", output, *overrides)
+
+
+def read_statement(run):
+    return json.loads((run / "release/privacy.json").read_text())
+
+
+def files_below(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def read_rows(manifest):
+    """Return a manifest's rows with absolute paths."""
+    rows = csv.DictReader(manifest.read_text().splitlines())
+    return [row | {k: str(manifest.parent / row[k]) for k in ("image", "mask")} for row in rows]
+
+
+def write_rows(path, rows):
+    with path.open("w", newline="") as stream:
+        writer = csv.DictWriter(stream, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def independent_epsilon(events, delta):
+    """Account without dp_accounting: by the Gaussian-DP formula, or by Opacus if sampled."""
+    if all(event["sampling_rate"] == 1 for event in events):
+        mu = sum(event["count"] / event["noise_multiplier"] ** 2 for event in events) ** 0.5
+
+        def excess(epsilon):
+            tail = stats.norm.logcdf(-epsilon / mu - mu / 2)
+            return stats.norm.cdf(-epsilon / mu + mu / 2) - math.exp(epsilon + tail) - delta
+
+        return optimize.brentq(excess, 0, 1000)
+    accountant = PRVAccountant()
+    accountant.history = [(e["noise_multiplier"], e["sampling_rate"], e["count"]) for e in events]
+    return accountant.get_epsilon(delta, eps_error=0.01) - 0.01  # The middle of its interval.

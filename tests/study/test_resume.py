@@ -1,0 +1,102 @@
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from medpriv.privacy.ledger import Ledger
+from medpriv.study.context import Context
+from medpriv.study.run_folder import RunFolder
+from tests.helpers import ROOT, read_rows, read_statement, train, write_rows
+
+
+def teachers(run):
+    return {path: path.stat().st_mtime_ns for path in run.glob("private/sites/*/teachers/[!.]*")}
+
+
+def spending(run):
+    return [Ledger(path).runs() for path in sorted(run.glob("private/ledgers/*.ledger"))]
+
+
+@pytest.fixture
+def interrupted(config, tmp_path, monkeypatch):
+    """A run that stopped after its votes were charged."""
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Context, "train_model", stop)
+        assert train(config, tmp_path / "run") == 130
+    assert not (tmp_path / "run/release").exists()
+    return tmp_path / "run"
+
+
+def test_a_killed_run_keeps_its_teachers_and_leaves_no_workers(config, tmp_path):
+    slow = ["--teachers.training.steps", "60"]
+    command = [sys.executable, ROOT / "train.py", "--config", config, "--output", tmp_path, *slow]
+    process = psutil.Popen([*command, "--runtime.workers", "2"], stdout=subprocess.DEVNULL)
+    while len(teachers(tmp_path)) < 4:
+        assert process.poll() is None
+        time.sleep(0.01)
+    workers = process.children()
+    process.kill()
+    process.wait()
+    alive = psutil.wait_procs(workers, timeout=10)[1]
+    assert workers and all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    before = teachers(tmp_path)
+    assert train(config, tmp_path, *slow) == 0
+    assert before.items() <= teachers(tmp_path).items()
+    assert len(teachers(tmp_path)) == 6
+    assert [[run.events[0].count for run in runs] for runs in spending(tmp_path)] == [[2], [2]]
+
+
+def test_the_student_may_change_on_resume_at_no_cost(config, interrupted):
+    before = spending(interrupted)
+    shutil.rmtree(interrupted / "private/sites/sitea/teachers")
+    assert train(config, interrupted, "--model.training.steps", 2) == 0
+    assert spending(interrupted) == before
+    assert read_statement(interrupted)["epsilon"] == 8
+
+
+@pytest.mark.parametrize(
+    "change", ["--privacy.epsilon 4", "--codec.kind voxel", "--teachers.per_site 1", "--control"]
+)
+def test_changed_settings_are_refused(config, interrupted, capsys, change):
+    assert train(config, interrupted, *change.split()) == 2
+    assert "have changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("dropped", "name"), [(0, "patient list"), (7, "public scans")])
+def test_a_changed_cohort_is_refused(config, cohort, interrupted, tmp_path, capsys, dropped, name):
+    rows = read_rows(cohort)
+    del rows[dropped]
+    assert train(config, interrupted, "--data.cases", write_rows(tmp_path / "new.csv", rows)) == 2
+    assert name in capsys.readouterr().err
+
+
+def test_a_lost_ledger_is_not_replaced(config, interrupted, capsys):
+    (interrupted / "private/ledgers/sitea.ledger").unlink()
+    assert train(config, interrupted) == 2
+    assert "would forget" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_the_students_checkpoint_is_used_unless_damaged(config, tmp_path, monkeypatch, damaged):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "publish", lambda self: None)
+        train(config, tmp_path)
+    (checkpoint,) = tmp_path.glob("private/checkpoints/*.ckpt")
+    if damaged:
+        checkpoint.write_bytes(checkpoint.read_bytes()[:500])
+    before = checkpoint.stat().st_mtime_ns
+    assert train(config, tmp_path) == 0
+    assert (checkpoint.stat().st_mtime_ns != before) == damaged
+
+
+def test_two_runs_cannot_share_a_folder(config, tmp_path, capsys):
+    with RunFolder(tmp_path).locked():
+        assert train(config, tmp_path) == 2
+    assert "in use" in capsys.readouterr().err
