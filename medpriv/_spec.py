@@ -1,9 +1,11 @@
 """The base of every group of settings."""
 
 import hashlib
-from typing import Annotated
+import json
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _refuse_boolean(value: object) -> object:
@@ -13,6 +15,14 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
+def _refuse_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len({name.casefold() for name in names}) < len(names):
+        raise ValueError("each name may appear only once")
+    return names
+
+
+Names = Annotated[tuple[str, ...], AfterValidator(_refuse_repeats)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_boolean)]
@@ -28,3 +38,7 @@ class Spec(BaseModel):
     def digest(self) -> str:
         """Identify these settings. Defaults are left out so that a new key changes no digest."""
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

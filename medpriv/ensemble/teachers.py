@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from medpriv._errors import MedprivError
-from medpriv._spec import Count, Spec
+from medpriv._spec import Count, Spec, digest
 from medpriv.ensemble.codecs import Codec
 from medpriv.segmentation.inference import predict
 from medpriv.segmentation.model import load_weights, save_weights
@@ -37,9 +38,16 @@ class Teacher:
     task: Task
     cases: tuple[Case, ...]
     seed: int
-    weights: Path
+    folder: Path
     scratch: Path
     accelerator: str = "auto"
+
+    @cached_property
+    def weights(self) -> Path:
+        """Named by all that went into it, so that a teacher of refiled scans is never reused."""
+        scans = sorted(case.fingerprint() for case in self.cases)
+        name = digest([self.spec.digest(), self.task.digest(), self.seed, scans])
+        return self.folder / f"{name[:32]}.safetensors"
 
     def is_ready(self) -> bool:
         if not self.cases:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,17 +33,20 @@ class Consensus:
 def merge_answers(
     request: VoteRequest,
     answers: Sequence[VoteAnswer],
-    folder: Path,
+    ledger: Ledger | None = None,
     randomness: Randomness | None = None,
 ) -> Consensus:
-    """Average the sites' votes. As the trusted aggregator, add the noise first."""
+    """Average the sites' votes. As the trusted aggregator, add the noise first.
+
+    The aggregator's ``ledger`` keeps the noisy result, so that the same sums are noised only once.
+    """
     _check_answers(request, answers)
     plans = [request.plan(answer.patients) for answer in answers]
-    statement = study_statement({a.site: a.statement for a in answers}, trust=request.trust)
+    statement = study_statement({a.site: a.statement for a in answers})
     if request.trust == "site":
         total = torch.stack([answer.sums for answer in answers]).sum(0)
     else:
-        ledger = Ledger.open_or_create(folder / "aggregator.ledger")
+        assert ledger is not None
         total = _add_noise_once(request, answers, plans, ledger, randomness or Randomness())
         statement["private"] &= all(run.secure for run in ledger.runs())
     teachers = sum(plan.teachers for plan in plans)

@@ -16,7 +16,7 @@ from medpriv.federation.messages import VoteAnswer, VoteRequest
 from medpriv.privacy.ledger import Account, Ledger
 from medpriv.privacy.mechanism import clipped_sum, decode_answer, encode_answer, release
 from medpriv.privacy.randomness import Randomness
-from medpriv.privacy.statement import site_statement
+from medpriv.privacy.statement import AGGREGATED_VOTE, site_statement
 from medpriv.volumes.manifest import Case
 from medpriv.volumes.store import StoredScan
 
@@ -37,7 +37,8 @@ class Site:
     def accept(self, request: VoteRequest) -> Account:
         """Refuse a request that the ledger has no room for. Accepting spends nothing."""
         plan = request.plan(len(self.patients))
-        return self.ledger.account(request.digest(), plan.budget, "PATE vote")
+        purpose = "PATE vote" if request.trust == "site" else AGGREGATED_VOTE
+        return self.ledger.account(request.digest(), plan.budget, purpose)
 
     def answer(self, request: VoteRequest, scans: Sequence[StoredScan]) -> VoteAnswer:
         """Train what is missing and vote. A repeated request gets the stored answer."""
@@ -69,15 +70,13 @@ class Site:
     def teachers(self, request: VoteRequest) -> list[Teacher]:
         count = request.teachers.count(len(self.patients))
         hands = load_or_deal(self.folder / "deal.json", self.patients, count, self.randomness)
-        recipe = f"{request.teachers.digest()[:8]}{request.task.digest()[:8]}"
         return [
             Teacher(
                 request.teachers,
                 request.task,
                 tuple(case for patient in hand.patients for case in self.patients[patient]),
                 hand.seed,
-                # The seed ties the weights to this deal, should the deal's file ever be lost.
-                self.folder / "teachers" / f"{recipe}-{hand.seed:016x}.safetensors",
+                self.folder / "teachers",
                 self.scratch,
                 self.accelerator,
             )

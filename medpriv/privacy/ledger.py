@@ -6,6 +6,7 @@ write, and commit a charge together with its answer. Rows are only ever added.
 
 import json
 import math
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,8 +21,9 @@ from medpriv.privacy.budget import Budget, budget_from_dict, budget_to_dict
 from medpriv.privacy.events import Event, merge_repeats
 
 FORMAT = 1
+MAX_ANSWER_BYTES = 900_000_000  # SQLite holds at most 1e9 in one value.
 _SCHEMA = """
-CREATE TABLE ledger (format INTEGER, rule TEXT, max_epsilon REAL, max_delta REAL);
+CREATE TABLE ledger (format INTEGER, id TEXT, rule TEXT, max_epsilon REAL, max_delta REAL);
 CREATE TABLE runs (id TEXT PRIMARY KEY, purpose TEXT, budget TEXT, started TEXT);
 CREATE TABLE charges (
     run TEXT, released INTEGER, sampling_rate REAL, noise_multiplier REAL, count INTEGER,
@@ -54,7 +56,7 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         with self.transaction() as db:
-            version, rule, *cap = db.execute("SELECT * FROM ledger").fetchone()
+            version, self.id, rule, *cap = db.execute("SELECT * FROM ledger").fetchone()
             if (version, rule) != (FORMAT, "sum"):
                 raise MedprivError(f"{path}: this ledger's format is too new. Upgrade medpriv.")
             if db.execute("PRAGMA quick_check").fetchone() != ("ok",):
@@ -64,10 +66,10 @@ class Ledger:
     @classmethod
     def open_or_create(cls, path: Path, cap: Cap | None = None) -> "Ledger":
         """Open a ledger. Its cap is fixed at creation; naming another later is an error."""
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
-                write_atomically(path, _blank_ledger(cap or Cap()))
+                write_atomically(path, _blank_ledger(cap or Cap()), mode=0o600)
         ledger = cls(path)
         ledger.require_cap(cap)
         return ledger
@@ -184,7 +186,8 @@ class Account:
 def _blank_ledger(cap: Cap) -> bytes:
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
         db.executescript(_SCHEMA)
-        db.execute("INSERT INTO ledger VALUES (?, 'sum', ?, ?)", (FORMAT, cap.epsilon, cap.delta))
+        row = (FORMAT, secrets.token_hex(16), cap.epsilon, cap.delta)
+        db.execute("INSERT INTO ledger VALUES (?, ?, 'sum', ?, ?)", row)
         return db.serialize()
 
 

@@ -9,6 +9,8 @@ from medpriv.privacy.budget import budget_to_dict
 from medpriv.privacy.ledger import Run
 
 FORMAT = 1
+#: The purpose of a run in which a site showed its raw sums to an aggregator.
+AGGREGATED_VOTE = "PATE vote through an aggregator"
 _LIMITS = (
     "Sites are assumed to hold different people. A person filed at two sites, or under two IDs, "
     "is protected less.",
@@ -42,9 +44,11 @@ def site_statement(runs: Sequence[Run], patients: int) -> dict[str, Any]:
 
 
 def study_statement(
-    sites: Mapping[str, Mapping[str, Any]], *, trust: str = "site", limits: Sequence[str] = ()
+    sites: Mapping[str, Mapping[str, Any]], *, limits: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Combine sites. Each patient is at one site, so the study's cost is their largest."""
+    runs = [run for site in sites.values() for run in site.get("runs", [site])]
+    trust = "aggregator" if any(run["purpose"] == AGGREGATED_VOTE for run in runs) else "site"
     return {
         "format": FORMAT,
         "private": all(site["private"] for site in sites.values()),
@@ -88,4 +92,5 @@ def plain_sentence(statement: Mapping[str, Any]) -> str:
 
 
 def _describe_run(run: Run) -> dict[str, Any]:
-    return budget_to_dict(run.budget) | {"events": [asdict(event) for event in run.events]}
+    events = [asdict(event) for event in run.events]
+    return {"purpose": run.purpose, **budget_to_dict(run.budget), "events": events}

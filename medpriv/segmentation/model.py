@@ -42,6 +42,8 @@ class Model:
         return largest_component(labels) if self.spec.largest_component else labels
 
     def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
+        if not all(weight.isfinite().all() for weight in self.network.parameters()):
+            raise MedprivError("Training diverged. Lower model.training.learning_rate.")
         save_weights(self.network, folder / "weights.safetensors")
         description = {
             "format": FORMAT,

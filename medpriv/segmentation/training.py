@@ -83,7 +83,10 @@ def fit(
             callbacks=[*callbacks, _Bookkeeping(checkpoint, on_step)],
         )
         resume = checkpoint if checkpoint and _is_intact(checkpoint) else None
-        trainer.fit(module, loader, ckpt_path=resume, weights_only=True)
+        try:
+            trainer.fit(module, loader, ckpt_path=resume, weights_only=True)
+        except SystemExit as stop:  # Lightning turns Ctrl-C and SIGTERM into a silent exit.
+            raise KeyboardInterrupt from stop
 
 
 def pick_device(accelerator: str = "auto") -> torch.device:

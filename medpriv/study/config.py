@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from medpriv._spec import Count, Positive, Spec
+from medpriv._spec import Count, Location, Names, Positive, Spec
 from medpriv.ensemble.codecs import CodecSpec, LowPassCodec
 from medpriv.ensemble.teachers import TeacherSpec
 from medpriv.federation.messages import Trust
@@ -17,10 +17,10 @@ from medpriv.volumes.scans import Spacing
 
 
 class DataConfig(Spec):
-    cases: Path | None = None
+    cases: Location | None = None
     phantoms: PhantomSpec | None = None
-    classes: tuple[str, ...] = Field(("lesion",), min_length=1, max_length=254)
-    channels: tuple[str, ...] = ()
+    classes: Names = Field(("lesion",), min_length=1, max_length=254)
+    channels: Names = ()
     spacing: Spacing = (None, None, None)
     test_is_public: bool = False
 
@@ -35,7 +35,7 @@ class PrivacyConfig(Spec):
     epsilon: Positive = 8.0
     delta: Positive = Field(1e-5, lt=1)
     trust: Trust = "site"
-    ledgers: Path | None = None
+    ledgers: Location | None = None
     lifetime_epsilon: Positive | None = None
     lifetime_delta: Positive | None = None
 
@@ -65,7 +65,7 @@ class RuntimeConfig(Spec):
 
 class StudyConfig(Spec):
     method: Literal["pate", "nonprivate"] = "pate"
-    output: Path = Path("runs/study")
+    output: Location = Path("runs/study")
     control: bool = False
     seed: NonNegativeInt | None = Field(None, lt=2**63)
     data: DataConfig
@@ -76,7 +76,9 @@ class StudyConfig(Spec):
     runtime: RuntimeConfig = RuntimeConfig()
 
     @model_validator(mode="after")
-    def _control_is_private(self) -> Self:
+    def _reference_is_plain(self) -> Self:
         if self.control and self.method == "nonprivate":
             raise ValueError("control applies to private methods, not to method: nonprivate")
+        if self.privacy.ledgers and self.method == "nonprivate":
+            raise ValueError("no ledger can account for method: nonprivate; unset privacy.ledgers")
         return self

@@ -60,7 +60,7 @@ def dump_config(config: StudyConfig) -> str:
 def _parse(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _StrictLoader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise MedprivError(f"{source}: not valid YAML: {error}") from error
 
 

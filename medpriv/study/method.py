@@ -29,7 +29,7 @@ class Method(Protocol):
     def pins(self) -> dict[str, str]:
         """Return digests of the method's own settings that a resumed run must keep."""
 
-    def open_ledgers(self) -> None: ...
+    def ledger_names(self) -> list[str]: ...
 
     def run(self) -> Product:
         """Train, putting any files other than the model in the release's draft."""

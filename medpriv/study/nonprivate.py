@@ -19,11 +19,12 @@ class NonPrivate:
     def pins(self) -> dict[str, str]:
         return {}
 
-    def open_ledgers(self) -> None:
-        """There is no budget to keep."""
+    def ledger_names(self) -> list[str]:
+        return []
 
     def run(self) -> Product:
-        manifest = self.context.manifest
-        model = self.context.train_model(self.context.store(manifest.split("train")), "Training")
+        context, manifest = self.context, self.context.manifest
+        scans = context.store(manifest.split("train"))
+        model = context.train_model(scans, "Training", context.checkpoint())
         patients = {site: len(people) for site, people in manifest.sites().items()}
         return Product(model, nonprivate_statement(patients))

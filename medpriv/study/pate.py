@@ -5,14 +5,17 @@ import hashlib
 import numpy as np
 
 from medpriv._errors import MedprivError
+from medpriv._spec import digest
 from medpriv.ensemble.voting import noise_on_mean
 from medpriv.ensemble.workers import Workers
 from medpriv.federation.coordinator import Consensus, merge_answers
 from medpriv.federation.messages import PublicScan, VoteRequest
 from medpriv.federation.site import Site
 from medpriv.privacy.accounting import check_target
+from medpriv.privacy.ledger import MAX_ANSWER_BYTES
 from medpriv.segmentation.inference import largest_component
-from medpriv.study.context import Context, digest, file_name
+from medpriv.study.context import Context
+from medpriv.study.ledgers import AGGREGATOR, file_name
 from medpriv.study.method import Preview, Product
 from medpriv.volumes.geometry import Grid
 from medpriv.volumes.manifest import mask_names
@@ -55,8 +58,15 @@ class Pate:
     def preview(self) -> Preview:
         request = self.request
         plans = {site: request.plan(len(people)) for site, people in self.cohorts.items()}
-        for site, plan in plans.items():
-            self.context.check_room(site, request.digest(), plan.budget)
+        if 4 * request.code_size() * len(request.scans) > MAX_ANSWER_BYTES:
+            raise MedprivError("The votes would be too large to store. Use a shorter code.")
+        notes = [
+            note
+            for site, plan in plans.items()
+            for note in self.context.ledgers.check_room(
+                file_name(site), request.digest(), plan.budget
+            )
+        ]
         who = "Each site adds noise" if request.trust == "site" else "One aggregator adds noise"
         noise = noise_on_mean(list(plans.values()), request.trust)
         return Preview(
@@ -79,7 +89,10 @@ class Pate:
                 }
                 for site, plan in plans.items()
             ],
-            notes=[f"Noise on each number of the mean code: {noise:.3g} (a code's length is 1)."],
+            notes=[
+                *notes,
+                f"Noise on each number of the mean code: {noise:.3g} (a code's length is 1).",
+            ],
         )
 
     def pins(self) -> dict[str, str]:
@@ -89,22 +102,27 @@ class Pate:
             "the public scans": digest([scan.digest() for scan in self.request.scans]),
         }
 
-    def open_ledgers(self) -> None:
-        for site in self.cohorts:
-            self.context.ledger(site)
+    def ledger_names(self) -> list[str]:
+        return [*map(file_name, self.cohorts), *([AGGREGATOR] if self._aggregated else [])]
+
+    @property
+    def _aggregated(self) -> bool:
+        return self.request.trust == "aggregator"
 
     def run(self) -> Product:
         scans = self.context.store(self.public)
         consensus = self.vote(scans)
-        student = self.context.train_model(self._release_labels(consensus, scans), "Student")
-        return Product(student, consensus.statement)
+        pairs = self._release_labels(consensus, scans)
+        checkpoint = self.context.checkpoint(hashlib.sha256(consensus.codes.numpy().data).hexdigest())
+        return Product(self.context.train_model(pairs, "Student", checkpoint), consensus.statement)
 
     def vote(self, scans: list[StoredScan]) -> Consensus:
         with Workers(self.context.config.runtime.workers) as workers:
             answers = [
                 self.site(name, workers).answer(self.request, scans) for name in self.cohorts
             ]
-        return merge_answers(self.request, answers, self.context.folder.private)
+        ledger = self.context.ledgers.open(AGGREGATOR) if self._aggregated else None
+        return merge_answers(self.request, answers, ledger)
 
     def site(self, name: str, workers: Workers) -> Site:
         context = self.context
@@ -113,7 +131,7 @@ class Pate:
             {p: [] if context.config.control else cases for p, cases in self.cohorts[name].items()},
             context.folder.private / "sites" / file_name(name),
             context.scratch,
-            context.ledger(name),
+            context.ledgers.open(file_name(name)),
             workers,
             context.config.runtime.accelerator,
             context.progress,

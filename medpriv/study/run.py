@@ -56,11 +56,11 @@ def run_study(
     folder = RunFolder(config.output)
     with folder.locked():
         context = prepare(config, folder, folder.scratch, folder.private / "phantoms", progress)
-        method, preview = _checked_method(context)
+        method, preview, pins = _checked_method(context)
         announce(preview)
-        method.open_ledgers()
+        ledger_ids = {name: context.ledgers.open(name).id for name in method.ledger_names()}
         write_atomically(folder.private / "config.yaml", dump_config(config))
-        folder.start(context.pins() | method.pins())
+        folder.start(pins, ledger_ids)
         return _publish(context, method.run())
 
 
@@ -88,15 +88,19 @@ def prepare(
     return Context(config, manifest, task, folder, scratch, progress)
 
 
-def _checked_method(context: Context) -> tuple[Method, Preview]:
+def _checked_method(context: Context) -> tuple[Method, Preview, dict[str, str]]:
     method = _METHODS[context.config.method](context)
-    context.folder.check_pins(context.pins() | method.pins())
+    context.folder.check_pins(pins := context.pins() | method.pins())
     preview = method.preview()
     if context.config.control:
         preview.notes.append("This is a control: every patient's record is treated as empty.")
+    if context.config.data.test_is_public:
+        preview.notes.append(
+            "data.test_is_public is on: the test rows' mean score will be released without noise."
+        )
     if context.folder.started:
         preview.notes.append("This resumes an unfinished run. Nothing is spent twice.")
-    return method, preview
+    return method, preview, pins
 
 
 def _publish(context: Context, product: Product) -> Summary:

@@ -23,6 +23,7 @@ class RunFolder:
         self.draft = self.scratch / "release"
         self._state = self.private / "run.json"
         self.study = secrets.token_hex(16)
+        self.ledger_ids: dict[str, str] = {}
         self._pins: dict[str, str] | None = None
         self.inspect()
 
@@ -39,7 +40,11 @@ class RunFolder:
             )
         if self._state.exists():
             state = read_json(self._state, version=FORMAT)
-            self.study, self._pins = state["study"], state["pins"]
+            self.study, self._pins, self.ledger_ids = (
+                state[k] for k in ("study", "pins", "ledgers")
+            )
+        elif (self.private / "sites").exists() or (self.private / "checkpoints").exists():
+            raise MedprivError(f"{self._state} is missing. Restore it, or use another --output.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -67,10 +72,11 @@ class RunFolder:
                 "has its settings), or start a new run with --output."
             )
 
-    def start(self, pins: Mapping[str, str]) -> None:
+    def start(self, pins: dict[str, str], ledger_ids: dict[str, str]) -> None:
         if not self.started:
-            write_json(self._state, {"format": FORMAT, "study": self.study, "pins": dict(pins)})
-            self._pins = dict(pins)
+            state = {"format": FORMAT, "study": self.study, "pins": pins, "ledgers": ledger_ids}
+            write_json(self._state, state)
+            self._pins, self.ledger_ids = pins, ledger_ids
 
     def publish(self) -> None:
         rename_durably(self.draft, self.release)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from medpriv._errors import MedprivError
-from medpriv.volumes.nifti import nifti_stem
+from medpriv.volumes.nifti import file_hash, nifti_stem
 
 SPLITS = ("train", "public", "test")
 _SHOWN_FAULTS = 50
@@ -24,6 +24,10 @@ class Case:
     split: str
     images: tuple[Path, ...]
     mask: Path | None
+
+    def fingerprint(self) -> list[str]:
+        """Return hashes of the files' content, wherever they lie."""
+        return [file_hash(path) for path in (*self.images, self.mask) if path]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ orientation where there is none, and stops reading before the gzip checksum.
 """
 
 import gzip
+import hashlib
 import io
 import math
 import zlib
@@ -40,6 +41,11 @@ def nifti_stem(name: str) -> str:
     return next((name[: -len(s)] for s in _SUFFIXES if name.lower().endswith(s)), name)
 
 
+def file_hash(path: Path) -> str:
+    with (_voxel_file(path) if path.suffix.lower() == ".hdr" else path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def read_nifti(path: Path) -> tuple[Array, Grid]:
     """Return float32 values of shape (x, y, z, channels), with NaN as zero, and their grid."""
     try:
@@ -49,7 +55,7 @@ def read_nifti(path: Path) -> tuple[Array, Grid]:
             grid = _grid(header, shape[:3])
             if header["magic"].item().startswith(b"n+"):
                 return _values(stream, header, shape), grid
-        with _open(path.with_suffix(".IMG" if path.suffix.isupper() else ".img")) as stream:
+        with _open(_voxel_file(path)) as stream:
             return _values(stream, header, shape), grid
     except FileNotFoundError as error:
         missing = "the file" if error.filename == str(path) else Path(error.filename).name
@@ -75,6 +81,10 @@ def write_nifti(path: Path, data: Array, grid: Grid) -> None:
         for name, value in grid.header_fields.items():
             image.header[name] = value
     write_atomically(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+
+
+def _voxel_file(header: Path) -> Path:
+    return header.with_suffix(".IMG" if header.suffix.isupper() else ".img")
 
 
 @contextmanager

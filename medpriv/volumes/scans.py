@@ -1,7 +1,9 @@
 """From a case's files to the arrays that networks see. Only the scan's own statistics are used."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,13 +12,14 @@ from pydantic import Field
 from medpriv._errors import MedprivError
 from medpriv._spec import Positive, Spec
 from medpriv.volumes.geometry import Array, Grid, align, resize
-from medpriv.volumes.nifti import read_nifti
+from medpriv.volumes.nifti import MAX_VALUES, read_nifti
 
 #: The normalised value of air, which also pads small scans. Typical tissue is 0.
 BACKGROUND = -3.0
 BRIGHTEST = 6.0
 
-Spacing = tuple[Positive | None, Positive | None, Positive | None]
+_Millimetres = Annotated[Positive, Field(ge=0.01)] | None
+Spacing = tuple[_Millimetres, _Millimetres, _Millimetres]
 
 
 class Task(Spec):
@@ -82,10 +85,13 @@ def restore_mask(probabilities: torch.Tensor, grid: Grid) -> Array:
 
 
 def working_shape(grid: Grid, task: Task) -> tuple[int, ...]:
-    return tuple(
+    shape = tuple(
         length if target is None else max(1, round(length * own / target))
         for length, own, target in zip(grid.ras_shape, grid.ras_spacing, task.spacing, strict=True)
     )
+    if math.prod(shape) > MAX_VALUES:
+        raise MedprivError(f"At spacing {task.spacing} mm, a scan would have {shape} voxels.")
+    return shape
 
 
 def normalise(channel: Array) -> Array:

@@ -94,11 +94,12 @@ def test_the_noise_in_a_sites_votes_is_the_ledgers(make_site, scans, per_site):
 def test_the_aggregator_adds_the_ledgers_noise_once(make_site, scans, tmp_path):
     request = ask(scans, "aggregator")
     answers = [make_site(name, name).answer(request, scans) for name in ("SiteA", "SiteB")]
-    consensus = merge_answers(request, answers, tmp_path)
+    ledger = Ledger.open_or_create(tmp_path / "aggregator.ledger")
+    consensus = merge_answers(request, answers, ledger)
     noise = consensus.codes * 6 - sum(answer.sums for answer in answers)
     charged = consensus.statement["sites"]["SiteA"]["events"][0]["noise_multiplier"]
     assert [float(noise.std()), consensus.noise * 6] == pytest.approx([charged] * 2, rel=0.03)
-    assert torch.equal(merge_answers(request, answers, tmp_path).codes, consensus.codes)
+    assert torch.equal(merge_answers(request, answers, ledger).codes, consensus.codes)
     assert "aggregator was trusted" in consensus.statement["limits"][0]
 
 
@@ -121,9 +122,9 @@ def test_a_repeated_request_is_answered_from_the_ledger(make_site, scans, monkey
 def test_repeated_and_foreign_answers_are_refused(make_site, scans, tmp_path):
     answer = make_site("site").answer(ask(scans), scans)
     with pytest.raises(MedprivError, match="twice"):
-        merge_answers(ask(scans), [answer, answer], tmp_path)
+        merge_answers(ask(scans), [answer, answer])
     with pytest.raises(MedprivError, match="another request"):
-        merge_answers(ask(scans, per_site=2), [answer], tmp_path)
+        merge_answers(ask(scans, per_site=2), [answer])
 
 
 def test_the_deal_is_a_stored_even_partition(tmp_path):
@@ -134,3 +135,20 @@ def test_the_deal_is_a_stored_even_partition(tmp_path):
     assert load_or_deal(path, patients[::-1], 3, Randomness()) == hands
     with pytest.raises(MedprivError, match="patient list"):
         load_or_deal(path, list("abcdefx"), 3, Randomness())
+
+
+def test_a_teacher_is_not_reused_once_its_scans_are_refiled(make_site, scans):
+    site = make_site("site")
+    site.answer(ask(scans), scans)
+    a, b, c = site.patients
+    swapped = {a: site.patients[b], b: site.patients[a], c: site.patients[c]}
+    assert sum(t.is_ready() for t in replace(site, patients=swapped).teachers(ask(scans))) == 1
+
+
+def test_a_later_statement_still_names_the_trusted_aggregator(make_site, scans):
+    site = make_site("site")
+    site.answer(ask(scans, "aggregator"), scans)
+    assert (
+        merge_answers(ask(scans), [site.answer(ask(scans), scans)]).statement["trust"]
+        == "aggregator"
+    )

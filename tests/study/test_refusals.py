@@ -33,6 +33,10 @@ def refused(config, tmp_path, capsys, monkeypatch):
         ("--data.cases nowhere.csv", "nowhere.csv: cannot read"),
         ("--data.channels [a]", "2 channel(s) where 1 are expected"),
         ("--model.network.patch [25,24]", "multiple of 2"),
+        ("--data.spacing [0.001,1,1]", "data.spacing.0"),
+        ("--data.classes [a,a]", "only once"),
+        ("--seed 2024-13-01", "not valid YAML"),
+        ("--method nonprivate --privacy.ledgers x", "no ledger can account"),
         ("stray", "'stray' is not a setting"),
     ],
 )

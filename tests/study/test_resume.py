@@ -20,12 +20,13 @@ def spending(run):
     return [Ledger(path).runs() for path in sorted(run.glob("private/ledgers/*.ledger"))]
 
 
+def stop(*_):
+    raise KeyboardInterrupt
+
+
 @pytest.fixture
 def interrupted(config, tmp_path, monkeypatch):
     """A run that stopped after its votes were charged."""
-
-    def stop(*_):
-        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(Context, "train_model", stop)
@@ -100,3 +101,30 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path, capsys):
     with RunFolder(tmp_path).locked():
         assert train(config, tmp_path) == 2
     assert "in use" in capsys.readouterr().err
+
+
+def test_a_replaced_ledger_is_refused(config, interrupted, capsys):
+    (interrupted / "private/ledgers/sitea.ledger").unlink()
+    Ledger.open_or_create(interrupted / "private/ledgers/sitea.ledger")
+    assert train(config, interrupted) == 2
+    assert "not the ledger" in capsys.readouterr().err
+
+
+def test_a_non_private_checkpoint_cannot_become_a_private_release(config, tmp_path):
+    assert train(config, tmp_path, "--method", "nonprivate") == 0
+    shutil.rmtree(tmp_path / "release")
+    assert train(config, tmp_path) == 2
+    (tmp_path / "private/run.json").unlink()
+    assert train(config, tmp_path) == 2
+
+
+def test_copies_of_a_run_get_one_noise_draw_from_the_aggregator(config, tmp_path, monkeypatch):
+    options = ["--privacy.trust", "aggregator", "--privacy.ledgers", tmp_path / "ledgers"]
+    with monkeypatch.context() as patch:
+        patch.setattr("medpriv.study.pate.merge_answers", stop)
+        assert train(config, tmp_path / "a", *options) == 130
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert [train(config, tmp_path / name, *options) for name in "ab"] == [0, 0]
+    # A student's checkpoint is named by the noisy codes that it learned from.
+    assert len({path.name for path in tmp_path.glob("*/private/checkpoints/*.ckpt")}) == 1
+    assert (tmp_path / "ledgers/sitea.ledger").stat().st_mode & 0o077 == 0
