@@ -3,7 +3,23 @@
 The names in ``__all__`` are the public Python interface. Subpackages are internal.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from medpriv._errors import BudgetError, MedprivError
 
+if TYPE_CHECKING:
+    from medpriv.dpsgd.callback import DifferentialPrivacy
+    from medpriv.dpsgd.refusals import replace_batch_norm
+
 __version__ = "0.1.0"
-__all__ = ["BudgetError", "MedprivError"]
+__all__ = ["BudgetError", "DifferentialPrivacy", "MedprivError", "replace_batch_norm"]
+
+# Imported on first use, because PyTorch takes seconds to load and the command's help needs none.
+_HOMES = {"DifferentialPrivacy": "dpsgd.callback", "replace_batch_norm": "dpsgd.refusals"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'medpriv' has no attribute '{name}'")
+    return getattr(import_module(f"medpriv.{_HOMES[name]}"), name)

@@ -15,9 +15,21 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
         description="Write a mask for each scan, on that scan's own grid. No budget is spent.",
         allow_abbrev=False,
     )
-    parser.add_argument("--model", type=Path, required=True, help="a run's release/model folder")
     parser.add_argument(
-        "--input", type=Path, nargs="+", required=True, help="folders, NIfTI files or a manifest"
+        "--model",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=True,
+        help="a run's release/model folder; several are averaged",
+    )
+    parser.add_argument(
+        "--input",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=True,
+        help="folders, NIfTI files or a manifest",
     )
     parser.add_argument("--output", type=Path, required=True, help="the folder for the masks")
     parser.add_argument("--overwrite", action="store_true", help="replace masks that exist")
@@ -26,10 +38,12 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
 
 def run(options: Namespace) -> int:
     from medpriv.segmentation.labelling import find_jobs, label_scans
-    from medpriv.segmentation.model import Model
+    from medpriv.segmentation.model import Ensemble, load_model
     from medpriv.segmentation.training import pick_device
 
-    model = Model.load(options.model, pick_device())
+    members = [load_model(folder) for folder in options.model]
+    model = Ensemble(members, [1] * len(members), [str(folder) for folder in options.model])
+    model.to(pick_device())
     jobs = find_jobs(options.input, options.output, model.spec.task.channels)
     with progress_bars() as progress:
         outcome = label_scans(model, jobs, overwrite=options.overwrite, progress=progress)

@@ -40,12 +40,13 @@ def plan_epsilon(events: tuple[Event, ...], delta: float) -> float:
         return float(gaussian_mechanism.get_epsilon_gaussian(1 / mu, delta))
     # Discretisation is pessimistic; a grid well under one step's typical loss keeps it tight.
     steps = sum(event.count for event in events)
-    interval = min(_rough_mu(events) / math.sqrt(steps) / 8, 0.01)
+    interval = min(_rough_mu(events) / math.sqrt(steps) / 5, 0.02)
     losses = (
         pld.from_gaussian_mechanism(
             event.noise_multiplier,
             sampling_prob=event.sampling_rate,
             value_discretization_interval=interval,
+            log_mass_truncation_bound=math.log(delta / steps) - 10,  # What is cut counts as lost.
         ).self_compose(event.count)
         for event in events
     )
@@ -56,8 +57,8 @@ def calibrate(shape: Sequence[Event], epsilon: float, delta: float) -> tuple[Eve
     """Scale all the noise in ``shape`` by one factor, so that it spends just under epsilon."""
     check_target(epsilon, delta)
     aim = epsilon * (_LOWEST_SHARE + _HIGHEST_SHARE) / 2
-    mu = gaussian_mu(aim, delta)
-    factor, too_little, too_much = _first_factor(shape, mu), 0.0, math.inf
+    factor, too_little, too_much = _first_factor(shape, gaussian_mu(aim, delta)), 0.0, math.inf
+    slope, last = -2.0, None  # Of log epsilon against log noise.
     for _ in range(60):
         plan = _scaled(shape, factor)
         spent = plan_epsilon(plan, delta)
@@ -65,8 +66,9 @@ def calibrate(shape: Sequence[Event], epsilon: float, delta: float) -> tuple[Eve
             return plan
         too_little, too_much = (factor, too_much) if spent > aim else (too_little, factor)
         if 0 < spent < math.inf:
-            mu *= gaussian_mu(aim, delta) / gaussian_mu(spent, delta)
-            factor = _first_factor(shape, mu)
+            if last and last[0] != factor:
+                slope = min(math.log(spent / last[1]) / math.log(factor / last[0]), -0.5)
+            last, factor = (factor, spent), factor * (aim / spent) ** (1 / slope)
         if not too_little < factor < too_much:
             factor = 2 * too_little if math.isinf(too_much) else (too_little + too_much) / 2
     raise MedprivError(f"No noise level gives epsilon {epsilon:g} at delta {delta:g}; raise delta.")

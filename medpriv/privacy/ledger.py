@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -26,8 +27,8 @@ _SCHEMA = """
 CREATE TABLE ledger (format INTEGER, id TEXT, rule TEXT, max_epsilon REAL, max_delta REAL);
 CREATE TABLE runs (id TEXT PRIMARY KEY, purpose TEXT, budget TEXT, started TEXT);
 CREATE TABLE charges (
-    run TEXT, released INTEGER, sampling_rate REAL, noise_multiplier REAL, count INTEGER,
-    secure INTEGER, answer BLOB, PRIMARY KEY (run, released));
+    run TEXT, released INTEGER, used REAL, sampling_rate REAL, noise_multiplier REAL,
+    count INTEGER, secure INTEGER, answer BLOB, PRIMARY KEY (run, released));
 """
 
 
@@ -48,6 +49,13 @@ class Run:
     budget: Budget
     events: tuple[Event, ...]
     secure: bool
+
+
+class Position(NamedTuple):
+    """How far a run is: the releases charged, and the share of its budget that they used."""
+
+    released: int = 0
+    used: float = 0.0
 
 
 class Ledger:
@@ -121,10 +129,14 @@ class Account:
     budget: Budget
     purpose: str
 
-    def released(self) -> int:
-        """Return the number of releases charged so far."""
+    def position(self) -> Position:
         with self.ledger.transaction() as db:
-            return self._released(db)
+            return self._position(db)
+
+    def reserve(self) -> None:
+        """Count the whole budget against this ledger, for releases that another one records."""
+        with self.ledger.transaction() as db:
+            self._enter(db)
 
     def stored_answer(self) -> bytes | None:
         with self.ledger.transaction() as db:
@@ -139,20 +151,18 @@ class Account:
         with self.ledger.transaction() as db:
             if answer is not None and (earlier := self._stored_answer(db)) is not None:
                 return earlier
-            released = self._released(db)
-            self.check_room(db)
-            if not self.budget.admits(event, released):
+            released, used = self._position(db)
+            self._enter(db)
+            if not self.budget.admits(event, released, used):
                 raise BudgetError(
                     f"{self.ledger.path}: this release is outside the run's budget of epsilon "
                     f"{self.budget.epsilon:g}, so it was refused."
                 )
-            if not released:
-                row = (self.run, self.purpose, json.dumps(budget_to_dict(self.budget)))
-                db.execute("INSERT INTO runs VALUES (?, ?, ?, datetime('now'))", row)
+            after = Position(released + event.count, used + self.budget.share(event))
             numbers = (event.sampling_rate, event.noise_multiplier, event.count)
             db.execute(
-                "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (self.run, released + event.count, *numbers, secure, answer),
+                "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (self.run, *after, *numbers, secure, answer),
             )
         return answer
 
@@ -173,9 +183,14 @@ class Account:
                     f"spent, and this run asks for {asked:g} more. At most {cap - spent:g} is left."
                 )
 
-    def _released(self, db: sqlite3.Connection) -> int:
-        query = "SELECT max(released) FROM charges WHERE run = ?"
-        return int(db.execute(query, (self.run,)).fetchone()[0] or 0)
+    def _enter(self, db: sqlite3.Connection) -> None:
+        self.check_room(db)
+        row = (self.run, self.purpose, json.dumps(budget_to_dict(self.budget)))
+        db.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, datetime('now'))", row)
+
+    def _position(self, db: sqlite3.Connection) -> Position:
+        query = "SELECT released, used FROM charges WHERE run = ? ORDER BY released DESC LIMIT 1"
+        return Position(*db.execute(query, (self.run,)).fetchone() or ())
 
     def _stored_answer(self, db: sqlite3.Connection) -> bytes | None:
         query = "SELECT answer FROM charges WHERE run = ? AND answer IS NOT NULL"

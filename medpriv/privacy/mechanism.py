@@ -5,7 +5,8 @@ patient therefore moves the sum by at most the sensitivity, and Gaussian noise o
 ``noise_multiplier`` times that is exactly the event written to the ledger.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,9 @@ from medpriv.privacy.events import Event
 from medpriv.privacy.ledger import Account
 from medpriv.privacy.randomness import Randomness
 
+_SHORTEST_NORMALISED = 1e-6
+_BLOCK = 1024
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -23,6 +27,8 @@ class Bound:
     radius: float
     sensitivity: float
     nonnegative: bool = False
+    #: Also scale short contributions up, to just under the radius.
+    normalise: bool = False
 
 
 def clipped_sum(
@@ -37,14 +43,15 @@ def clipped_sum(
         if batch.shape[1:] != shape:
             raise ValueError(f"contributions of shape {batch.shape[1:]}, expected {shape}")
         vectors = batch.detach().float()
-        norms = vectors.square().sum(-1)
+        norms = _norms(vectors)
         if not (finite := norms.isfinite()).all():
-            vectors = vectors.where(finite[..., None], 0.0)
+            vectors, norms = vectors.where(finite[..., None], 0.0), norms.where(finite, 0.0)
         if bound.nonnegative:
-            vectors = vectors.clamp(min=0)
-        norms = vectors.square().sum(-1).sqrt()
-        scales = (bound.radius / norms).clamp(max=1)
-        total += (vectors * scales[..., None]).sum(0).cpu()
+            norms = _norms(vectors := vectors.clamp(min=0))
+        shortest = _SHORTEST_NORMALISED if bound.normalise else bound.radius
+        scales = bound.radius / norms.clamp(min=shortest)
+        for row, total_row in enumerate(total):
+            total_row += _weighted_sum(vectors[:, row], scales[:, row]).cpu()
     return total
 
 
@@ -57,21 +64,50 @@ def release(
     account: Account,
     randomness: Randomness,
     remember: bool = False,
+    norm_share: float = 0.0,
+    add_other_shards: Callable[[torch.Tensor], None] | None = None,
 ) -> torch.Tensor:
     """Return ``event.count`` noisy sums of length ``size``, once their charge is on disk.
 
     With ``remember`` the answer is stored with the charge, and a repeat returns it at no cost.
+
+    With ``norm_share`` each row ends with the noisy length of its sum, which one patient moves no
+    further than the sum itself. The two split the event's 1/z² between them.
+
+    ``add_other_shards`` adds, in place, the ``clipped_sum`` of patients in other processes.
     """
     if remember and (stored := account.stored_answer()) is not None:
         return decode_answer(stored)
     shape = (event.count, size)
     total = clipped_sum(contributions, shape, bound)
-    total.add_(randomness.normal(shape), alpha=event.noise_multiplier * bound.sensitivity)
+    if add_other_shards:
+        add_other_shards(total)
+    deviation = event.noise_multiplier * bound.sensitivity
+    noisy = randomness.normal((event.count, size + bool(norm_share)))
+    noisy[:, :size].mul_(deviation / math.sqrt(1 - norm_share)).add_(total)
+    if norm_share:
+        noisy[:, size].mul_(deviation / math.sqrt(norm_share)).add_(total.norm(dim=1))
     # Rounding drops the low bits, in which floating-point noise betrays what it was added to.
-    noisy = total.float()
+    noisy = noisy.float()
     answer = encode_answer(noisy) if remember else None
     stored = account.charge(event, secure=randomness.secure, answer=answer)
     return noisy if stored is None else decode_answer(stored)
+
+
+def _norms(vectors: torch.Tensor) -> torch.Tensor:
+    """Go block by block: over millions of float32 values, one running sum would drift."""
+    whole = vectors.shape[-1] // _BLOCK * _BLOCK
+    blocks = vectors[..., :whole].unflatten(-1, (whole // _BLOCK, _BLOCK))
+    parts = torch.cat([torch.linalg.vector_norm(blocks, dim=-1), vectors[..., whole:]], dim=-1)
+    return parts.square().sum(-1).sqrt()
+
+
+def _weighted_sum(vectors: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Avoid a matrix product, which a user's precision settings could round to a few bits."""
+    total = torch.zeros(vectors.shape[1], device=vectors.device)
+    for vector, weight in zip(vectors, weights.tolist(), strict=True):
+        total.add_(vector, alpha=weight)
+    return total
 
 
 def encode_answer(sums: torch.Tensor) -> bytes:

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from randomgen import AESCounter
 
 
@@ -29,6 +30,10 @@ class Randomness:
     def poisson_sample(self, count: int, rate: float) -> list[int]:
         """Return each index below ``count`` independently with probability ``rate``."""
         return [int(index) for index in np.flatnonzero(self._generator.random(count) < rate)]
+
+    def seeds(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
+        """Return independent 32-bit seeds for ordinary generators."""
+        return self._generator.integers(2**32, size=shape)
 
     def __reduce__(self) -> NoReturn:
         # A copy would repeat the noise, and a saved state would reveal it.

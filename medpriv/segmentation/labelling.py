@@ -6,7 +6,7 @@ from pathlib import Path
 
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
-from medpriv.segmentation.model import Model
+from medpriv.segmentation.model import Segmenter
 from medpriv.volumes.manifest import mask_names, read_manifest
 from medpriv.volumes.nifti import is_nifti_name, write_nifti
 from medpriv.volumes.scans import read_image
@@ -39,7 +39,11 @@ def find_jobs(inputs: Sequence[Path], output: Path, channels: Sequence[str]) -> 
 
 
 def label_scans(
-    model: Model, jobs: Sequence[Job], *, overwrite: bool = False, progress: Progress = no_progress
+    model: Segmenter,
+    jobs: Sequence[Job],
+    *,
+    overwrite: bool = False,
+    progress: Progress = no_progress,
 ) -> Outcome:
     """Label every job that can be read. Existing masks are kept unless ``overwrite`` is set."""
     outcome = Outcome()

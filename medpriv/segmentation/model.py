@@ -1,24 +1,25 @@
 """A trained model and its folder: ``weights.safetensors`` and ``model.json``."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from medpriv._errors import MedprivError
 from medpriv._files import read_json, write_atomically, write_json
-from medpriv._spec import Spec
+from medpriv._spec import Positive, Spec
 from medpriv.segmentation.inference import largest_component, predict
 from medpriv.segmentation.network import NetworkSpec, build_network
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.scans import Task, prepare_image, restore_mask
 
 FORMAT = 1
+_MEMBERS = TypeAdapter(dict[Annotated[str, Field(pattern=r"^[\w%~-]+$")], Positive])
 
 
 class ModelSpec(Spec):
@@ -27,46 +28,107 @@ class ModelSpec(Spec):
     largest_component: bool = False
 
 
-@dataclass(frozen=True)
-class Model:
-    spec: ModelSpec
-    network: torch.nn.Module
+class Segmenter(ABC):
+    @property
+    @abstractmethod
+    def spec(self) -> ModelSpec: ...
 
-    def probabilities(self, values: Array, grid: Grid) -> torch.Tensor:
-        image = prepare_image(values, grid, self.spec.task)
-        return predict(self.network, image, self.spec.network.patch)
+    @abstractmethod
+    def probabilities(self, image: torch.Tensor) -> torch.Tensor:
+        """Return class probabilities for a prepared image."""
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> None: ...
+
+    @abstractmethod
+    def save(self, folder: Path, statement: Mapping[str, Any]) -> None: ...
 
     def segment(self, values: Array, grid: Grid) -> Array:
         """Return the labels of a raw scan, on its own grid."""
-        labels = restore_mask(self.probabilities(values, grid), grid)
+        labels = restore_mask(self.probabilities(prepare_image(values, grid, self.spec.task)), grid)
         return largest_component(labels) if self.spec.largest_component else labels
+
+    def _describe(self, folder: Path, statement: Mapping[str, Any], **more: Any) -> None:
+        # The folder often travels without privacy.json.
+        privacy = {key: statement[key] for key in ("private", "epsilon", "delta")}
+        content = {"format": FORMAT, **self.spec.model_dump(mode="json"), "privacy": privacy}
+        write_json(folder / "model.json", content | more)
+
+
+class Model(Segmenter):
+    def __init__(self, spec: ModelSpec, network: torch.nn.Module) -> None:
+        self._spec, self.network = spec, network
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    def probabilities(self, image: torch.Tensor) -> torch.Tensor:
+        return predict(self.network, image, self.spec.network.patch)
+
+    def to(self, device: torch.device | str) -> None:
+        self.network.to(device)
 
     def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
             raise MedprivError("Training diverged. Lower model.training.learning_rate.")
         save_weights(self.network, folder / "weights.safetensors")
-        description = {
-            "format": FORMAT,
-            **self.spec.model_dump(mode="json"),
-            "monai_unet": self.spec.network.monai_arguments(self.spec.task),
-            # The folder often travels without privacy.json.
-            "privacy": {key: statement[key] for key in ("private", "epsilon", "delta")},
-        }
-        write_json(folder / "model.json", description)
+        arguments = self.spec.network.monai_arguments(self.spec.task)
+        self._describe(folder, statement, monai_unet=arguments)
 
-    @classmethod
-    def load(cls, folder: Path, device: torch.device | str = "cpu") -> "Model":
-        path = folder / "model.json"
-        if not path.is_file():
-            raise MedprivError(f"{folder}: no model.json here. Name a run's release/model folder.")
-        content = read_json(path, version=FORMAT)
-        try:
-            spec = ModelSpec(**{key: content.get(key) for key in ModelSpec.model_fields})
-        except ValidationError as error:
-            raise MedprivError(f"{path}: the file is damaged. Copy it again.") from error
-        network = build_network(spec.network, spec.task)
-        load_weights(network, folder / "weights.safetensors")
-        return cls(spec, network.to(device))
+
+class Ensemble(Segmenter):
+    """The weighted mean of several models' probabilities. Each is saved in a folder of its own."""
+
+    def __init__(
+        self, members: Sequence[Segmenter], weights: Sequence[float], names: Sequence[str]
+    ) -> None:
+        self.members, self.weights, self.names = members, weights, names
+        for name, member in zip(names, members, strict=True):
+            if member.spec.task != self.spec.task:
+                raise MedprivError(
+                    f"{name} and {names[0]} differ in channels, classes or spacing, so they cannot "
+                    "be used together."
+                )
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.members[0].spec
+
+    def probabilities(self, image: torch.Tensor) -> torch.Tensor:
+        total = torch.zeros(len(self.spec.task.classes), *image.shape[1:])
+        for member, weight in zip(self.members, self.weights, strict=True):
+            total += member.probabilities(image) * (weight / sum(self.weights))
+        return total
+
+    def to(self, device: torch.device | str) -> None:
+        for member in self.members:
+            member.to(device)
+
+    def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
+        for name, member in zip(self.names, self.members, strict=True):
+            member.save(folder / name, statement)
+        self._describe(folder, statement, members=dict(zip(self.names, self.weights, strict=True)))
+
+
+def load_model(folder: Path) -> Segmenter:
+    path = folder / "model.json"
+    if not path.is_file():
+        raise MedprivError(f"{folder}: no model.json here. Name a run's release/model folder.")
+    content = read_json(path, version=FORMAT)
+    try:
+        spec = ModelSpec.model_validate(
+            {k: content[k] for k in ModelSpec.model_fields if k in content}
+        )
+        members = _MEMBERS.validate_python(content.get("members", {}))
+    except ValidationError as error:
+        raise MedprivError(f"{path}: the file is damaged. Copy it again.") from error
+    if members:
+        models = [load_model(folder / name) for name in members]
+        return Ensemble(models, list(members.values()), list(members))
+    network = build_network(spec.network, spec.task)
+    load_weights(network, folder / "weights.safetensors")
+    return Model(spec, network)
 
 
 def save_weights(network: torch.nn.Module, path: Path) -> None:

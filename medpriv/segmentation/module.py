@@ -33,8 +33,9 @@ class SegmentationModule(LightningModule):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.network(images)
 
-    def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor:
-        return self.loss(self(batch["image"]), batch["label"])
+    def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor | None:
+        # An empty record gives an empty batch, and contributes nothing.
+        return self.loss(self(batch["image"]), batch["label"]) if batch else None
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, foreach=True)

@@ -23,7 +23,7 @@ from medpriv.segmentation.module import SegmentationModule
 from medpriv.segmentation.patches import EndlessBatches, PatchSampler
 from medpriv.volumes.store import StoredScan
 
-_CHECKPOINT_SECONDS = 20
+_CHECKPOINT_SECONDS = 5  # Private steps since the last checkpoint are paid for, yet lost.
 _log = logging.getLogger("medpriv")
 
 #: Called with the steps done and the steps in all.
@@ -67,8 +67,8 @@ def fit(
     checkpoint: Path | None = None,
     on_step: OnStep | None = None,
     callbacks: Sequence[Callback] = (),
-) -> None:
-    """Train for ``steps``, going on from ``checkpoint`` where that is intact."""
+) -> int:
+    """Train up to ``steps``, going on from an intact ``checkpoint``. Return the step reached."""
     with _quiet_lightning():
         trainer = Trainer(
             max_steps=steps,
@@ -87,6 +87,7 @@ def fit(
             trainer.fit(module, loader, ckpt_path=resume, weights_only=True)
         except SystemExit as stop:  # Lightning turns Ctrl-C and SIGTERM into a silent exit.
             raise KeyboardInterrupt from stop
+    return trainer.global_step
 
 
 def pick_device(accelerator: str = "auto") -> torch.device:

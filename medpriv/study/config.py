@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from medpriv._spec import Count, Location, Names, Positive, Spec
+from medpriv.dpsgd.training import DpsgdSpec
 from medpriv.ensemble.codecs import CodecSpec, LowPassCodec
 from medpriv.ensemble.teachers import TeacherSpec
 from medpriv.federation.messages import Trust
@@ -64,7 +65,7 @@ class RuntimeConfig(Spec):
 
 
 class StudyConfig(Spec):
-    method: Literal["pate", "nonprivate"] = "pate"
+    method: Literal["pate", "dpsgd", "nonprivate"] = "pate"
     output: Location = Path("runs/study")
     control: bool = False
     seed: NonNegativeInt | None = Field(None, lt=2**63)
@@ -72,6 +73,7 @@ class StudyConfig(Spec):
     privacy: PrivacyConfig = PrivacyConfig()
     teachers: TeacherSpec = TeacherSpec()
     codec: CodecSpec = LowPassCodec(kind="lowpass")
+    dpsgd: DpsgdSpec = DpsgdSpec()
     model: ModelConfig = ModelConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 

@@ -77,5 +77,6 @@ class Context:
 
     def checkpoint(self, *inputs: str) -> Path:
         """Name a checkpoint by all that went into it, so that no other training resumes it."""
-        run = [self.folder.study, self.config.method, self.config.seed, self.config.model.digest()]
+        recipe = [self.config.model.network.digest(), self.config.model.training.digest()]
+        run = [self.folder.study, self.config.method, self.config.seed, *recipe]
         return self.folder.private / "checkpoints" / f"{digest([*run, *inputs])[:16]}.ckpt"

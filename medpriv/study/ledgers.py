@@ -10,8 +10,9 @@ from medpriv.privacy.ledger import Ledger
 from medpriv.study.config import StudyConfig
 from medpriv.study.run_folder import RunFolder
 
-# Sites' file names never hold a dot, so none can take this one.
+# Sites' file names never hold a dot, so none can take these.
 AGGREGATOR = "study.aggregator"
+POOLED = "study.pooled"
 
 
 class Ledgers:

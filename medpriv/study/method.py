@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from medpriv.segmentation.model import Model
+from medpriv.segmentation.model import Segmenter
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Preview:
 
 @dataclass(frozen=True)
 class Product:
-    model: Model
+    model: Segmenter
     statement: dict[str, Any]
 
 

@@ -113,7 +113,9 @@ class Pate:
         scans = self.context.store(self.public)
         consensus = self.vote(scans)
         pairs = self._release_labels(consensus, scans)
-        checkpoint = self.context.checkpoint(hashlib.sha256(consensus.codes.numpy().data).hexdigest())
+        checkpoint = self.context.checkpoint(
+            hashlib.sha256(consensus.codes.numpy().data).hexdigest()
+        )
         return Product(self.context.train_model(pairs, "Student", checkpoint), consensus.statement)
 
     def vote(self, scans: list[StoredScan]) -> Consensus:

@@ -16,6 +16,7 @@ from medpriv.segmentation.training import pick_device
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import dump_config
 from medpriv.study.context import Context
+from medpriv.study.dpsgd import Dpsgd
 from medpriv.study.method import Method, Preview, Product
 from medpriv.study.nonprivate import NonPrivate
 from medpriv.study.pate import Pate
@@ -26,7 +27,11 @@ from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.phantoms import write_phantoms
 from medpriv.volumes.scans import Task
 
-_METHODS: dict[str, Callable[[Context], Method]] = {"pate": Pate, "nonprivate": NonPrivate}
+_METHODS: dict[str, Callable[[Context], Method]] = {
+    "pate": Pate,
+    "dpsgd": Dpsgd,
+    "nonprivate": NonPrivate,
+}
 _SCORES_FORMAT = 1
 
 
@@ -107,7 +112,7 @@ def _publish(context: Context, product: Product) -> Summary:
     config, folder = context.config, context.folder
     statement = product.statement | {"method": config.method, "control": config.control}
     product.model.save(folder.draft / "model", statement)
-    product.model.network.to(pick_device(config.runtime.accelerator))
+    product.model.to(pick_device(config.runtime.accelerator))
     scores = score_study(context, product.model)
     write_json(folder.private / "scores.json", {"format": _SCORES_FORMAT, **scores})
     public = {n: score["dice"] for n, score in scores.items() if config.data.test_is_public}

@@ -5,14 +5,14 @@ from statistics import fmean
 from typing import Any
 
 from medpriv.segmentation.metrics import dice_by_patient
-from medpriv.segmentation.model import Model
+from medpriv.segmentation.model import Segmenter
 from medpriv.study.context import Context
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import mask_names
 from medpriv.volumes.scans import read_image, read_mask
 
 
-def score_study(context: Context, model: Model) -> dict[str, dict[str, Any]]:
+def score_study(context: Context, model: Segmenter) -> dict[str, dict[str, Any]]:
     """Score the model on ``test``, and released labels against public masks, where they exist."""
     groups = {"test": _test_masks(context, model), "labels": _released_labels(context)}
     scores = {
@@ -25,7 +25,7 @@ def score_study(context: Context, model: Model) -> dict[str, dict[str, Any]]:
     }
 
 
-def _test_masks(context: Context, model: Model) -> Iterator[tuple[str, Array, Array]]:
+def _test_masks(context: Context, model: Segmenter) -> Iterator[tuple[str, Array, Array]]:
     cases = context.manifest.split("test")
     for done, case in enumerate(cases, 1):
         assert case.mask is not None

@@ -22,7 +22,7 @@ def ledger(tmp_path):
 def test_a_reopened_ledger_goes_on_from_its_count_and_stops_at_the_plan(ledger):
     for expected in range(3):
         account = Ledger(ledger.path).account("run", PLAN, "test")
-        assert account.released() == expected
+        assert account.position().released == expected
         account.charge(STEP, secure=True)
     with pytest.raises(BudgetError):
         account.charge(STEP, secure=True)
@@ -72,7 +72,7 @@ def test_a_second_answer_costs_nothing_and_returns_the_first(ledger):
     account = ledger.account("run", PLAN, "test")
     assert account.charge(STEP, secure=True, answer=b"first") == b"first"
     assert account.charge(STEP, secure=True, answer=b"second") == b"first"
-    assert account.released() == 1
+    assert account.position().released == 1
 
 
 @pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.9, 0.999])

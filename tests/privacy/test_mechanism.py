@@ -73,7 +73,7 @@ def test_nothing_is_returned_when_the_charge_fails(account):
 def test_a_remembered_answer_is_reused_without_reading_contributions(account):
     first = noisy(account, Randomness(), remember=True)
     assert torch.equal(noisy(account, Randomness(), contributions=None, remember=True), first)
-    assert account.released() == 2
+    assert account.position().released == 2
 
 
 def test_a_seeded_generator_makes_the_statement_not_private(account):

@@ -1,0 +1,24 @@
+# DP-SGD in 3D with three classes (background, anterior, posterior) on hippocampus crops.
+method: dpsgd
+output: runs/hippocampus_dpsgd
+
+data:
+  cases: data/hippocampus/cases.csv
+  channels: [t1]
+  classes: [anterior, posterior]
+  # This cohort is a public data set. Turn this off for your own patients.
+  test_is_public: true
+
+privacy:
+  epsilon: 8
+  delta: 1.0e-5
+
+dpsgd:
+  schedule: pur
+  sampling_rate: 0.25
+
+# Every weight gets noise, so a small network does best. batch_size counts patches per patient.
+model:
+  network: {patch: [32, 48, 32], channels: [8, 8, 8], residual_units: 0}
+  training: {steps: 200, batch_size: 2, learning_rate: 0.03, jitter: 0}
+  largest_component: true

@@ -1,0 +1,1 @@
+"""DP-SGD for each patient, as a Lightning callback."""

@@ -1,0 +1,136 @@
+"""Every use of Lightning's private attributes.
+
+Lightning's loop is fed empty ``Step`` markers, so hooks and other callbacks never see a lot. Its
+training step is replaced by the private one, which loads the patients itself.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import reduce
+from typing import Any
+
+import lightning
+from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from medpriv._errors import MedprivError
+from medpriv.dpsgd._patching import patched
+
+_TRAINER_METHODS = {
+    "fit_loop._data_source.dataloader": [],
+    "strategy.training_step": ["args", "kwargs"],
+    "strategy.batch_to_device": ["batch", "device", "dataloader_idx"],
+    "lightning_module._on_before_batch_transfer": ["batch", "dataloader_idx"],
+}
+_TRAINER_ATTRIBUTES = ("fit_loop.min_epochs", "fit_loop.epoch_loop.min_steps", "_loggers")
+
+
+class Step:
+    """What hooks get in place of a batch."""
+
+
+class _Epoch:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Step]:
+        return (Step() for _ in range(self._steps))
+
+
+class Takeover:
+    """Holds the training loop from ``setup`` until ``close``."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        *,
+        start: Callable[[object], int],
+        private_step: Callable[[int], Any],
+        validate: bool,
+    ) -> None:
+        """``start`` gets the user's loader and returns the steps in an epoch."""
+        _check_internals(trainer)
+        self._trainer, self._module = trainer, module
+        self._before_transfer = module._on_before_batch_transfer
+        self._to_device = trainer.strategy.batch_to_device
+        self._takes_index = len(inspect.signature(module.training_step).parameters) > 1
+        self.log = module.log
+        #: The names of the metrics that the module tried to log from private data.
+        self.muted: set[str] = set()
+        source = trainer.fit_loop._data_source
+        their_loader = source.dataloader
+        self._patches = ExitStack()
+        self._patch(source, "dataloader", lambda: _Epoch(start(their_loader())))
+        self._patch(trainer.strategy, "training_step", lambda *_: private_step(self._batch_index))
+        self._patch(trainer.strategy, "batch_to_device", _skipping_steps(self._to_device))
+        self._patch(module, "_on_before_batch_transfer", _skipping_steps(self._before_transfer))
+        self._patch(module, "log", self._log_if_public)
+        if not validate:
+            self._patch(trainer, "limit_val_batches", 0)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def transfer(self, batch: Any) -> Any:
+        batch = self._before_transfer(self._trainer.precision_plugin.convert_input(batch))
+        return self._to_device(batch)
+
+    def training_step(self, batch: Any, index: int) -> Any:
+        """Call the module itself: going through DDP would average raw gradients."""
+        trainer = self._trainer
+        with (
+            patched(trainer, "_loggers", [DummyLogger()]),
+            trainer.precision_plugin.train_step_context(),
+        ):
+            return self._module.training_step(*((batch, index) if self._takes_index else (batch,)))
+
+    def stop(self) -> None:
+        """End the fit now, whatever minimum length was asked for."""
+        self._trainer.should_stop = True
+        self._patch(self._trainer.fit_loop, "min_epochs", None)
+        self._patch(self._trainer.fit_loop.epoch_loop, "min_steps", None)
+
+    @property
+    def _batch_index(self) -> int:
+        return self._trainer.fit_loop.epoch_loop.batch_idx
+
+    def _patch(self, owner: object, name: str, replacement: object) -> None:
+        self._patches.enter_context(patched(owner, name, replacement))
+
+    def _log_if_public(self, name: str, *arguments: Any, **options: Any) -> None:
+        if self._trainer.validating or self._trainer.sanity_checking:
+            self.log(name, *arguments, **options)
+        else:
+            self.muted.add(name)
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return list(vars(trainer)["callbacks"])
+
+
+def _skipping_steps(transfer: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(batch: Any, *arguments: Any, **options: Any) -> Any:
+        return batch if isinstance(batch, Step) else transfer(batch, *arguments, **options)
+
+    return wrapper
+
+
+def _check_internals(trainer: Trainer) -> None:
+    for path in (*_TRAINER_METHODS, *_TRAINER_ATTRIBUTES):
+        try:
+            found: Any = reduce(getattr, path.split("."), trainer)
+            if path in _TRAINER_ATTRIBUTES:
+                continue
+            if list(inspect.signature(found).parameters) == _TRAINER_METHODS[path]:
+                continue
+        except (AttributeError, TypeError):
+            pass
+        raise MedprivError(
+            f"Trainer.{path} is not as medpriv expects in Lightning {lightning.__version__}, so "
+            "training could not be made private. Install Lightning 2.6."
+        )

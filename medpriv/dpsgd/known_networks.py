@@ -1,0 +1,73 @@
+"""The networks that are known to treat the items of a batch separately."""
+
+import torch
+from monai.networks import blocks, layers, nets
+from monai.networks.blocks import dynunet_block, segresnet_block
+from monai.networks.nets import attentionunet, basic_unet, dynunet
+from torch import nn
+
+CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+NORMS = (nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm)
+_DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
+_WEIGHTED = (*CONVOLUTIONS, *NORMS, nn.PReLU)
+_KNOWN = frozenset(
+    {
+        *_WEIGHTED,
+        *_DROPOUTS,
+        *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Upsample),
+        *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid),
+        *(nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d, nn.AvgPool3d),
+        *(blocks.ADN, blocks.Convolution, blocks.ResidualUnit, blocks.UpSample),
+        *(nets.UNet, layers.SkipConnection, nets.SegResNet, segresnet_block.ResBlock),
+        *(nets.BasicUNet, basic_unet.Down, basic_unet.TwoConv, basic_unet.UpCat),
+        *(nets.DynUNet, dynunet.DynUNetSkipLayer, dynunet_block.UnetBasicBlock),
+        *(dynunet_block.UnetOutBlock, dynunet_block.UnetResBlock, dynunet_block.UnetUpBlock),
+        *(nets.AttentionUnet, attentionunet.AttentionBlock, attentionunet.AttentionLayer),
+        *(attentionunet.ConvBlock, attentionunet.UpConv),
+    }
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def find_known_network(module: nn.Module) -> nn.Module | None:
+    """Return the known convolutional network that holds most of the trainable weights, if any."""
+    if any(getattr(torch.nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+        return None
+    whole, pending = _trainable(module), [module]
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, nn.ModuleList) and all(map(_is_known, part.modules())):
+            return part if batch_axes(part) else None
+        pending += [child for child in part.children() if 2 * _trainable(child) > whole]
+    return None
+
+
+def is_stateless(part: nn.Module) -> bool:
+    """Tell whether a module's own forward pass is known to keep nothing between calls."""
+    changed = "forward" in vars(part) or any(getattr(part, hooks) for hooks in _HOOKS)
+    return type(part) in _KNOWN and not changed and vars(part).get("heads") is None
+
+
+def batch_axes(network: nn.Module) -> int | None:
+    """Return how many axes a batch has. With one fewer, the first would be taken for channels."""
+    axes = {layer.weight.ndim for layer in network.modules() if isinstance(layer, CONVOLUTIONS)}
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _is_known(part: nn.Module) -> bool:
+    own = part._parameters
+    return (
+        type(part) in _KNOWN  # A subclass may do anything.
+        and "forward" not in vars(part)
+        and not any(getattr(part, hooks) for hooks in _HOOKS)
+        and own.keys() <= ({"weight", "bias"} if isinstance(part, _WEIGHTED) else set())
+        and all(weight is None or weight.dtype == torch.float32 for weight in own.values())
+        and not (isinstance(part, _DROPOUTS) and part.p)
+        and not vars(part).get("deep_supervision")
+        and vars(part).get("padding_mode", "zeros") == "zeros"
+        and not isinstance(vars(part).get("padding"), str)
+    )
+
+
+def _trainable(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)

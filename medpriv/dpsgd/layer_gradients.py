@@ -1,0 +1,119 @@
+"""One batched pass through a known network that keeps each patient's weight gradients apart."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
+
+from medpriv.dpsgd._patching import patched
+from medpriv.dpsgd.known_networks import CONVOLUTIONS, NORMS
+
+_THIN, _LARGE = 16, 2**15
+
+
+class BatchedPass:
+    """``slots`` maps the ID of each trainable parameter to its (patients, ...) gradient."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        inputs: torch.Tensor,
+        patients: int,
+        slots: Mapping[int, torch.Tensor],
+    ) -> None:
+        self._patients, self._slots = patients, slots
+        self._first_layers: list[GradientEdge] = []
+        with ExitStack() as stack:
+            for layer in network.modules():
+                if any(id(weight) in slots for weight in layer._parameters.values()):
+                    stack.enter_context(patched(layer, "forward", partial(self._tapped, layer)))
+            self.output = type(network).forward(network, inputs)
+
+    def backward(self, output_gradient: torch.Tensor) -> None:
+        # The graph's hooks refer to this object. Letting go of the graph here is what frees it.
+        output, first_layers = vars(self).pop("output"), vars(self).pop("_first_layers")
+        # Asking for no weight's gradient makes autograd skip them; the hooks fill the slots.
+        torch.autograd.grad(output, first_layers, output_gradient, allow_unused=True)
+
+    def _tapped(self, layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+        forward = type(layer).forward
+        record: Callable[[Any, torch.Tensor, torch.Tensor], None]
+        if type(layer) is nn.Conv2d and layer.weight.shape[:2] == (1, 1) and layer.groups == 1:
+            output, record = _one_channel_convolution(layer, inputs), self._convolution
+        elif isinstance(layer, CONVOLUTIONS):
+            output, record = forward(layer, inputs), self._convolution
+        elif isinstance(layer, NORMS):
+            output, record = forward(layer, inputs), self._norm
+        elif layer.weight.numel() == 1 and inputs.requires_grad:
+            # The same function as PReLU, without a summed weight gradient that nobody wants.
+            output, record = functional.leaky_relu(inputs, layer.weight.item()), self._prelu
+        else:
+            output, record = functional.prelu(inputs, layer.weight), self._prelu
+        if output._is_view():  # An in-place activation would drop a view's hook.
+            output = output.clone()
+        if not inputs.requires_grad:
+            self._first_layers.append(get_gradient_edge(output))
+        output.register_hook(partial(record, layer, inputs.detach()))
+        return output
+
+    def _convolution(self, layer: Any, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._add_channel_sums(layer.bias, gradient)
+        if (slot := self._slots.get(id(layer.weight))) is None:
+            return
+        lone = len(inputs) == self._patients
+        if lone and 1 < layer.in_channels < _THIN and inputs[0, 0].numel() >= _LARGE:
+            # oneDNN is slow on thin groups and is not used for one item: count each item twice.
+            for row, own_inputs, own_gradient in zip(slot, inputs, gradient, strict=True):
+                twice = (t.expand(2, *t.shape) for t in (own_inputs, own_gradient))
+                row.add_(_weight_gradient(layer, next(twice), next(twice), 1), alpha=0.5)
+            return
+        if lone:
+            # With one item each, the patients can be the groups of a single convolution.
+            inputs, gradient = (t.reshape(1, -1, *t.shape[2:]) for t in (inputs, gradient))
+            slot += _weight_gradient(layer, inputs, gradient, self._patients).view(slot.shape)
+            return
+        parts = zip(slot, inputs.chunk(self._patients), gradient.chunk(self._patients), strict=True)
+        for row, own_inputs, own_gradient in parts:
+            row += _weight_gradient(layer, own_inputs, own_gradient, 1)
+
+    def _norm(self, layer: Any, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._add_channel_sums(layer.bias, gradient)
+        if id(layer.weight) in self._slots:
+            if isinstance(layer, nn.GroupNorm):
+                normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+            else:
+                normalised = functional.instance_norm(inputs, eps=layer.eps)
+            self._add_channel_sums(layer.weight, normalised.mul_(gradient))
+
+    def _prelu(self, layer: Any, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._add_channel_sums(layer.weight, inputs.clamp(max=0).mul_(gradient))
+
+    def _add_channel_sums(self, parameter: torch.Tensor | None, values: torch.Tensor) -> None:
+        if (slot := self._slots.get(id(parameter))) is not None:
+            sums = values.sum(list(range(2, values.ndim)))
+            slot += sums.reshape(self._patients, -1, slot.shape[1]).sum(1)
+
+
+def _one_channel_convolution(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tensor:
+    """Treat the items as channels: oneDNN would pad each item's one channel to sixteen."""
+    items = len(inputs)
+    bias = None if layer.bias is None else layer.bias.expand(items)
+    weight = layer.weight.expand(items, -1, -1, -1)
+    geometry: tuple[Any, ...] = (layer.stride, layer.padding, layer.dilation, items)
+    return functional.conv2d(inputs.transpose(0, 1), weight, bias, *geometry).transpose(0, 1)
+
+
+def _weight_gradient(
+    layer: Any, inputs: torch.Tensor, gradient: torch.Tensor, copies: int
+) -> torch.Tensor:
+    # Only the weight's shape is read.
+    weight = inputs.new_empty(copies * len(layer.weight), *layer.weight.shape[1:])
+    geometry = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding)
+    return torch.ops.aten.convolution_backward(
+        gradient, inputs, weight, None, *geometry, copies * layer.groups, (False, True, False)
+    )[1]

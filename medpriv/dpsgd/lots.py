@@ -1,0 +1,120 @@
+"""Poisson samples of patients, loaded one patient at a time with the user's own pipeline."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from medpriv.dpsgd.cohort import Cohort
+from medpriv.dpsgd.seeding import find_generators, reseed
+from medpriv.privacy.randomness import Randomness
+
+
+@dataclass(frozen=True)
+class Patient:
+    """One patient's items, collated, and the seed for their forward pass."""
+
+    batches: list[Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class _Order:
+    indices: list[int]
+    loading_seed: int
+    seed: int
+    ends_lot: bool
+
+
+class Lots:
+    """An endless series of lots. Workers may load ahead: no lot depends on what came before."""
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        rate: float,
+        randomness: Randomness,
+        *,
+        shard: slice = slice(None),
+        items_per_patient: int | None = None,
+    ) -> None:
+        self._cohort, self._patients, self._rate = cohort, cohort.patients[shard], rate
+        self._randomness, self._most_items = randomness, items_per_patient
+        self._stream: Iterator[Any] | None = None
+
+    def draw(self) -> Iterator[Patient]:
+        """Yield the next lot's patients. It must be read to its end."""
+        if self._stream is None:
+            self._stream = iter(self._loader())
+        for batches, seed, ends_lot in self._stream:
+            if batches:
+                yield Patient(batches, seed)
+            if ends_lot:
+                return
+
+    def close(self) -> None:
+        self._stream = None
+
+    def _orders(self) -> Iterator[_Order]:
+        while True:
+            lot = self._randomness.poisson_sample(len(self._patients), self._rate)
+            seeds = self._randomness.seeds((len(self._patients), 3))
+            if not lot:
+                yield _Order([], 0, 0, ends_lot=True)
+            for patient in lot:
+                choice, loading_seed, seed = seeds[patient].tolist()
+                items = self._patients[patient]
+                if self._most_items and len(items) > self._most_items:
+                    items = random.Random(choice).sample(items, self._most_items)
+                yield _Order(items, loading_seed, seed, ends_lot=patient == lot[-1])
+
+    def _loader(self) -> DataLoader[Any]:
+        theirs = self._cohort.loader
+        return DataLoader(
+            _PatientDataset(self._cohort),
+            batch_size=None,
+            sampler=self._orders(),
+            collate_fn=_unchanged,
+            num_workers=theirs.num_workers,
+            pin_memory=theirs.pin_memory,
+            timeout=theirs.timeout,
+            worker_init_fn=_WorkerStart(theirs) if theirs.worker_init_fn else None,
+            multiprocessing_context=theirs.multiprocessing_context,
+            prefetch_factor=theirs.prefetch_factor,
+        )
+
+
+class _PatientDataset(Dataset[Any]):
+    def __init__(self, cohort: Cohort) -> None:
+        self.dataset, self._collate = cohort.loader.dataset, cohort.loader.collate_fn
+        self._batched = cohort.loader.batch_sampler is not None
+        # Items that the user never put in one batch may differ in shape.
+        self._together = cohort.batch_size > 1
+        self._generators: list[Any] | None = None
+
+    def __getitem__(self, order: _Order) -> tuple[list[Any], int, bool]:
+        if self._generators is None:
+            self._generators = find_generators([self.dataset, self._collate])
+        reseed(order.loading_seed, self._generators)
+        items = [self.dataset[index] for index in order.indices]
+        groups = [items] if items and self._together else [[item] for item in items]
+        batches = [self._collate(group if self._batched else group[0]) for group in groups]
+        return batches, order.seed, order.ends_lot
+
+
+class _WorkerStart:
+    """Runs the user's ``worker_init_fn``, which expects to find their dataset in the worker."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._start: Any = loader.worker_init_fn
+
+    def __call__(self, worker: int) -> None:
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        self._start(worker)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

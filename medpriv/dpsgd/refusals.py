@@ -1,0 +1,140 @@
+"""Setups whose epsilon would be false, each with its remedy."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+
+from medpriv._errors import MedprivError
+from medpriv.dpsgd._lightning import callbacks_of
+
+_PUBLIC_METRICS = ("step", "epoch", "privacy/budget_used", "privacy/noise_multiplier")
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def check_trainer(trainer: Trainer, module: LightningModule) -> None:
+    flags = vars(trainer)
+    tuning = any(isinstance(c, LearningRateFinder | BatchSizeFinder) for c in callbacks_of(trainer))
+    _refuse_first(
+        (
+            tuning,
+            "lr_find and scale_batch_size read raw losses. Tune on public data instead.",
+        ),
+        (
+            type(trainer.strategy) not in (SingleDeviceStrategy, DDPStrategy),
+            f"{type(trainer.strategy).__name__} is not supported. Use one device, or DDP.",
+        ),
+        (
+            trainer.precision not in ("32-true", "64-true", "bf16-mixed", "bf16-true"),
+            f"precision {trainer.precision} needs a loss scaler, which reads raw gradients. "
+            "Use bf16-mixed or 32-true.",
+        ),
+        (
+            trainer.accumulate_grad_batches != 1,
+            "accumulate_grad_batches is not needed, as memory does not grow with the lot. "
+            "Raise sampling_rate instead.",
+        ),
+        (
+            bool(flags["overfit_batches"] or flags["reload_dataloaders_every_n_epochs"]),
+            "overfit_batches and reload_dataloaders_every_n_epochs change the cohort. Remove them.",
+        ),
+        (
+            not module.automatic_optimization,
+            "manual optimization applies raw gradients. Return the loss from training_step.",
+        ),
+        (
+            is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True),
+            "training_step must take a batch, not dataloader_iter.",
+        ),
+    )
+
+
+def check_layers(module: LightningModule) -> None:
+    for name, layer in module.named_modules():
+        _refuse_first(
+            (
+                isinstance(layer, _BATCH_NORMS) or getattr(layer, "track_running_stats", False),
+                f"{name} ({type(layer).__name__}) keeps raw statistics of the patients. Use "
+                "GroupNorm, or InstanceNorm without running statistics. "
+                "medpriv.replace_batch_norm(module) does this for you.",
+            ),
+            (
+                any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))),
+                f"{name} is lazy, and would take its shape from private data. Run it once first.",
+            ),
+        )
+
+
+def check_optimizer(trainer: Trainer, *, literal_rule: bool) -> None:
+    _refuse_first((len(trainer.optimizers) != 1, "configure_optimizers must give one optimizer."))
+    optimizer = trainer.optimizers[0]
+    plain_sgd = isinstance(optimizer, torch.optim.SGD) and not optimizer.defaults["momentum"]
+    _refuse_first(
+        (
+            isinstance(optimizer, torch.optim.LBFGS),
+            "LBFGS needs raw losses and repeats each lot. Use SGD or Adam.",
+        ),
+        (
+            literal_rule and (not plain_sgd or bool(trainer.lr_scheduler_configs)),
+            "schedule='pur_literal' sets the step size. Use SGD without momentum or a scheduler.",
+        ),
+    )
+
+
+def monitored_metrics(trainer: Trainer) -> dict[str, str]:
+    """Return the metrics that steer training and may be private, with what reads each."""
+    readers = [(getattr(c, "monitor", None), c) for c in callbacks_of(trainer)]
+    readers += [
+        (c.monitor, c.scheduler) for c in trainer.lr_scheduler_configs if c.reduce_on_plateau
+    ]
+    return {
+        metric: type(reader).__name__
+        for metric, reader in readers
+        if isinstance(metric, str) and metric not in _PUBLIC_METRICS
+    }
+
+
+def check_steering(monitored: dict[str, str], private: Iterable[str]) -> None:
+    for metric in private:
+        for name in (metric, f"{metric}_step", f"{metric}_epoch"):
+            _refuse_first(
+                (
+                    name in monitored,
+                    f"{monitored.get(name)} would steer training by '{name}', which comes from "
+                    "private data. Remove it, or monitor a validation metric on patients who need "
+                    "no protection and pass validation_is_public=True.",
+                )
+            )
+
+
+def replace_batch_norm(module: nn.Module) -> nn.Module:
+    """Replace BatchNorm by GroupNorm and drop InstanceNorm's running statistics, in place.
+
+    Call it before the optimizer is made. Scales and shifts are kept; the statistics are lost, so
+    a pretrained network will need some training to recover.
+    """
+    for name, layer in list(module.named_children()):
+        if isinstance(layer, _BATCH_NORMS):
+            channels = layer.num_features
+            groups = math.gcd(8, channels // 2) if channels % 2 == 0 else 1
+            norm = nn.GroupNorm(groups, channels, layer.eps, layer.affine)
+            norm.weight, norm.bias = layer.weight, layer.bias
+            setattr(module, name, norm.train(layer.training))
+        elif getattr(layer, "track_running_stats", False):
+            for statistic in ("running_mean", "running_var", "num_batches_tracked"):
+                setattr(layer, statistic, None)
+            vars(layer)["track_running_stats"] = False
+        else:
+            replace_batch_norm(layer)
+    return module
+
+
+def _refuse_first(*rules: tuple[bool, str]) -> None:
+    for broken, reason in rules:
+        if broken:
+            raise MedprivError(f"DifferentialPrivacy cannot be used here: {reason}")

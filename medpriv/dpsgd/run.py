@@ -1,0 +1,62 @@
+"""One private run: its schedule, its account, and the noisy gradient of each step."""
+
+from collections.abc import Iterator
+
+import torch
+
+from medpriv._errors import BudgetError
+from medpriv.dpsgd.ranks import Ranks
+from medpriv.dpsgd.schedules import Schedule
+from medpriv.privacy.events import Event
+from medpriv.privacy.ledger import Account, Position
+from medpriv.privacy.mechanism import clipped_sum, release
+from medpriv.privacy.randomness import Randomness
+
+
+class PrivateRun:
+    """Only the first process has an ``account``."""
+
+    def __init__(
+        self, schedule: Schedule, account: Account | None, ranks: Ranks, randomness: Randomness
+    ) -> None:
+        self.schedule, self._account = schedule, account
+        self._ranks, self.randomness = ranks, randomness
+        self.position = Position()
+        #: The next step's noise, fixed before its lot is read. ``None`` when the budget is spent.
+        self.multiplier: float | None = None
+
+    def plan_next(self, parameters: int) -> None:
+        """Go on from the ledger's count, which may be ahead of a checkpoint's."""
+
+        def plan() -> tuple[Position, float | None]:
+            assert self._account is not None
+            position = self._account.position()
+            return position, self.schedule.multiplier(position, parameters)
+
+        self.position, self.multiplier = self._ranks.from_first(plan)
+
+    def noisy_gradient(self, gradients: Iterator[torch.Tensor], size: int) -> torch.Tensor:
+        """Clip, charge and noise a lot's (patients, size) blocks; divide by the expected lot."""
+        schedule, bound = self.schedule, self.schedule.settings.bound
+        if self.multiplier is None:
+            raise BudgetError("The privacy budget is spent; no further step can be taken.")
+        contributions = (block[:, None] for block in gradients)
+        if self._account is None:
+            self._ranks.add_to_first(clipped_sum(contributions, (1, size), bound))
+            noisy = torch.empty(size, dtype=torch.float32)
+        else:
+            released = release(
+                contributions,
+                size=size,
+                bound=bound,
+                event=Event(schedule.rate, self.multiplier),
+                account=self._account,
+                randomness=self.randomness,
+                norm_share=schedule.norm_share,
+                add_other_shards=self._ranks.add_to_first,
+            )[0]
+            noisy = released[:size]
+            if schedule.norm_share:
+                norm = float(released[size]) / bound.radius
+                schedule.observe(self.position.released, norm, self.multiplier)
+        return self._ranks.copy_from_first(noisy).div_(schedule.rate * schedule.patients)

@@ -1,0 +1,87 @@
+"""A private training step, presented to Lightning as an ordinary loss."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from lightning import LightningModule
+
+from medpriv._errors import MedprivError
+from medpriv.dpsgd._lightning import Takeover
+from medpriv.dpsgd.batched import BatchedPatients
+from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop
+from medpriv.dpsgd.known_networks import find_known_network
+from medpriv.dpsgd.lots import Lots
+from medpriv.dpsgd.module_state import ModuleState
+from medpriv.dpsgd.run import PrivateRun
+from medpriv.dpsgd.seeding import find_generators, global_streams_kept, reseed
+
+
+class Stepper:
+    def __init__(
+        self,
+        module: LightningModule,
+        takeover: Takeover,
+        lots: Lots,
+        run: PrivateRun,
+        *,
+        fast: bool,
+        before_release: Callable[[], None],
+    ) -> None:
+        self._module, self._takeover, self._lots, self._run = module, takeover, lots, run
+        self._fast, self._before_release = fast, before_release
+        self._generators = find_generators(module)
+        self._engine: PatientLoop | None = None
+
+    @property
+    def engine(self) -> PatientLoop:
+        """Follows the trainable parameters, which fine-tuning may change during a run."""
+        trainable = [p for p in self._module.parameters() if p.requires_grad]
+        if not trainable:
+            raise MedprivError("The module has no trainable parameters.")
+        if not self._engine or [*map(id, self._engine.layout.parameters)] != [*map(id, trainable)]:
+            network = find_known_network(self._module) if self._fast else None
+            layout = FlatLayout(trainable)
+            self._engine = BatchedPatients(layout, network) if network else PatientLoop(layout)
+        return self._engine
+
+    def step(self, batch_index: int) -> torch.Tensor:
+        """Return a loss of zero whose gradient is the noisy one.
+
+        Lightning's own backward pass, clipping and hooks then see released values only.
+        """
+        engine = self.engine
+        layout = engine.layout
+        noisy = self._run.noisy_gradient(self._gradients(engine, batch_index), layout.size)
+        self._run.plan_next(layout.size)
+        return _Released.apply(layout.split(noisy), *layout.parameters)
+
+    def _gradients(self, engine: PatientLoop, batch_index: int) -> Iterator[torch.Tensor]:
+        state, device = ModuleState(self._module), self._module.device
+
+        def reset(seed: int) -> None:
+            state.restore()
+            reseed(seed, self._generators, device)
+
+        training_step = partial(self._takeover.training_step, index=batch_index)
+        objective = Objective(self._takeover.transfer, training_step, reset)
+        (afterwards,) = self._run.randomness.seeds((1,)).tolist()
+        with global_streams_kept(device):
+            try:
+                yield from engine.gradients(objective, self._lots.draw())
+            finally:
+                reset(afterwards)  # The module's own generators must not recall the last patient.
+                state.finish()
+        self._before_release()
+
+
+class _Released(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gradients: list[torch.Tensor], *parameters: torch.Tensor) -> Any:
+        context.gradients = gradients
+        return torch.zeros((), device=parameters[0].device)
+
+    @staticmethod
+    def backward(context: Any, *scale: torch.Tensor) -> Any:
+        return None, *(gradient * scale[0] for gradient in context.gradients)

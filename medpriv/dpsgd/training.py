@@ -1,0 +1,82 @@
+"""Training our own U-Net with the callback."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch.utils.data import DataLoader, Dataset
+
+from medpriv._errors import MedprivError
+from medpriv._spec import Positive, Spec
+from medpriv.dpsgd.callback import DifferentialPrivacy
+from medpriv.dpsgd.settings import Clipping, Settings
+from medpriv.privacy.ledger import Ledger
+from medpriv.segmentation.module import SegmentationModule
+from medpriv.segmentation.patches import Batch, PatchSampler
+from medpriv.segmentation.training import TrainingSpec, fit
+from medpriv.volumes.store import StoredScan
+
+
+class DpsgdSpec(Spec):
+    schedule: Literal["pur", "geometric", "constant"] = "pur"
+    sampling_rate: Positive = Field(0.25, le=1)
+    clipping: Clipping = "normalised"
+    max_grad_norm: Positive = 1.0
+    noise_decay: Positive = 0.5
+    #: Train one model at each site instead of one on all patients pooled.
+    per_site: bool = False
+
+    def settings(self, epsilon: float, delta: float) -> Settings:
+        return Settings(epsilon=epsilon, delta=delta, **self.model_dump(exclude={"per_site"}))
+
+
+class PatientPatches(Dataset[Batch]):
+    """One item per patient: a batch of patches from their scans, or nothing for an empty record."""
+
+    def __init__(
+        self, patients: Sequence[Sequence[StoredScan]], sampler: PatchSampler, count: int
+    ) -> None:
+        self.patients, self.sampler, self.count = patients, sampler, count
+        self.rng = np.random.default_rng()  # The callback reseeds it for every patient.
+
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def __getitem__(self, index: int) -> Batch:
+        scans = self.patients[index]
+        return self.sampler.batch(scans, self.count, self.rng) if scans else {}
+
+
+def train_privately(
+    network: torch.nn.Module,
+    patients: Sequence[Sequence[StoredScan]],
+    training: TrainingSpec,
+    settings: Settings,
+    *,
+    patch: tuple[int, ...],
+    classes: int,
+    ledger: Ledger,
+    run: str,
+    **options: Any,
+) -> None:
+    """Train ``network`` in place, going on from what ``ledger`` holds of ``run``."""
+    callback = DifferentialPrivacy(
+        **settings.model_dump(), patient_ids=range(len(patients)), ledger=ledger.path
+    )
+    callback._options.run_id = run
+    module = SegmentationModule(network, classes=classes, learning_rate=training.learning_rate)
+    dataset = PatientPatches(patients, training.sampler(patch), training.batch_size)
+    steps = fit(
+        module,
+        DataLoader(dataset, batch_size=None),
+        training.steps,
+        callbacks=[callback],
+        **options,
+    )
+    if not steps:
+        raise MedprivError(
+            f"{ledger.path}: this run's budget is spent, but its checkpoint is lost. Restore the "
+            "checkpoint, or start a new run with --output."
+        )

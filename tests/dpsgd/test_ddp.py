@@ -1,0 +1,45 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.dpsgd.support import Module, privacy, releases, trainer
+
+PATIENTS = 10
+
+
+class Counting(Module):
+    """Entry i of the gradient counts patient i; the other entries are pure noise."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Linear(PATIENTS, 1, bias=False), learning_rate=0.1)
+        self.unused = torch.nn.Parameter(torch.zeros(20_000))
+
+    def training_step(self, batch, index):
+        with Path(f"seen{self.global_rank}").open("a") as file:
+            print(int(batch.argmax()), file=file)
+        return self.network(batch).sum()
+
+    def on_train_end(self):
+        torch.save((self.gradients, self.state_dict()), f"rank{self.global_rank}")
+
+
+def test_two_processes_shard_the_patients_and_add_noise_once(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    callback = privacy(PATIENTS, sampling_rate=1, epsilon=500, schedule="geometric")
+    fit = trainer(callback, devices=2, strategy="ddp_spawn", max_steps=3)
+    fit.fit(Counting(), DataLoader(torch.eye(PATIENTS)))
+
+    seen = [[int(line) for line in Path(f"seen{rank}").read_text().split()] for rank in range(2)]
+    assert sorted(seen[0] + seen[1]) == sorted([*range(PATIENTS)] * 3)
+    assert not set(seen[0]) & set(seen[1])
+    (gradients, first), (_, second) = (torch.load(f"rank{rank}") for rank in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    site = callback.statement()["sites"]["local"]
+    assert (releases(callback), site["patients"]) == (3, PATIENTS)
+    for gradient, event in zip(gradients, site["events"], strict=True):
+        noise, counts = (gradient * PATIENTS).split([20_000, PATIENTS])
+        assert noise.std() == pytest.approx(event["noise_multiplier"], rel=0.03)
+        assert (counts - 1).abs().max() < 6 * event["noise_multiplier"] < 0.6

@@ -1,0 +1,68 @@
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+from medpriv.dpsgd.stepper import Stepper
+from medpriv.privacy.ledger import Ledger
+from medpriv.segmentation.model import load_model
+from tests.helpers import independent_epsilon, medpriv, read_statement, train
+
+DPSGD = ("--method", "dpsgd", "--dpsgd.schedule", "constant")
+
+
+def test_pooled_training_is_one_site_and_says_so(config, tmp_path, capsys):
+    assert train(config, tmp_path, *DPSGD) == 0
+    statement = read_statement(tmp_path)
+    ((name, site),) = statement["sites"].items()
+    assert (name, site["patients"], statement["private"]) == ("pooled", 6, True)
+    assert 7.8 < independent_epsilon(site["events"], 1e-5) <= statement["epsilon"] == 8
+    assert "one site" in statement["limits"][0] and "one site" in capsys.readouterr().out
+
+
+def test_a_pooled_run_is_charged_to_every_sites_standing_ledger(config, tmp_path):
+    standing = ["--privacy.ledgers", tmp_path / "ledgers", "--privacy.lifetime_epsilon", 24]
+    for index, method in enumerate([(), DPSGD, ()], 1):
+        assert train(config, tmp_path / str(index), *method, *standing) == 0
+        assert read_statement(tmp_path / str(index))["epsilon"] == 8 * index
+    assert train(config, tmp_path / "over", *DPSGD, *standing) == 2
+
+
+def test_each_sites_model_is_released_and_label_averages_them(config, cohort, tmp_path):
+    assert train(config, tmp_path, "--method", "dpsgd", "--dpsgd.per_site") == 0
+    assert [site["epsilon"] for site in read_statement(tmp_path)["sites"].values()] == [8, 8]
+    folder, image = tmp_path / "release/model", torch.randn(2, 24, 24, 3)
+    members = [folder / "sitea", folder / "siteb"]
+    mean = sum(load_model(member).probabilities(image) for member in members) / 2
+    assert torch.allclose(load_model(folder).probabilities(image), mean)
+    scan = next((cohort.parent / "images/test").iterdir())
+    for name, models in (("one", [folder]), ("two", members)):
+        assert (
+            medpriv("label", "--input", scan, "--output", tmp_path / name, "--model", *models) == 0
+        )
+    assert np.array_equal(*(nib.load(tmp_path / n / scan.name).dataobj for n in ("one", "two")))
+
+
+@pytest.mark.parametrize("schedule", ["pur", "constant"])
+def test_a_run_without_a_checkpoint_goes_on_from_the_ledger(
+    config, tmp_path, monkeypatch, schedule
+):
+    step = Stepper.step
+
+    def failing(self, index):
+        if index == 2:
+            raise OSError("disk full")
+        return step(self, index)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stepper, "step", failing)
+        assert train(config, tmp_path, "--method", "dpsgd", "--dpsgd.schedule", schedule) == 2
+    assert train(config, tmp_path, "--method", "dpsgd", "--dpsgd.schedule", schedule) == 0
+    (run,) = Ledger(tmp_path / "private/ledgers/study.pooled.ledger").runs()
+    assert sum(event.count for event in run.events) == 4
+
+
+def test_a_control_reads_no_patient(config, tmp_path, monkeypatch):
+    monkeypatch.setattr("medpriv.study.context.store_case", None)
+    assert train(config, tmp_path, *DPSGD, "--control") == 0
+    assert read_statement(tmp_path)["control"]
