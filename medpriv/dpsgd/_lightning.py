@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import lightning
 from lightning import LightningModule, Trainer
@@ -23,16 +23,28 @@ _TRAINER_METHODS = {
     "strategy.batch_to_device": ["batch", "device", "dataloader_idx"],
     "lightning_module._on_before_batch_transfer": ["batch", "dataloader_idx"],
 }
-_TRAINER_ATTRIBUTES = ("fit_loop.min_epochs", "fit_loop.epoch_loop.min_steps", "_loggers")
+_TRAINER_ATTRIBUTES = (
+    "fit_loop.min_epochs",
+    "fit_loop.epoch_loop.min_steps",
+    "fit_loop._combined_loader",
+    "_loggers",
+)
 
 
 class Step:
     """What hooks get in place of a batch."""
 
+    def __getitem__(self, key: object) -> NoReturn:
+        raise MedprivError(
+            "Under DifferentialPrivacy only training_step sees the batch. A hook or callback tried "
+            "to read it; remove that."
+        )
+
 
 class _Epoch:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, loader: Any) -> None:
         self._steps = steps
+        self.dataset, self.batch_size = loader.dataset, loader.batch_size
 
     def __len__(self) -> int:
         return self._steps
@@ -49,11 +61,11 @@ class Takeover:
         trainer: Trainer,
         module: LightningModule,
         *,
-        start: Callable[[object], int],
+        epoch: Callable[[], tuple[int, object]],
         private_step: Callable[[int], Any],
         validate: bool,
     ) -> None:
-        """``start`` gets the user's loader and returns the steps in an epoch."""
+        """``epoch`` returns the steps in an epoch, and the user's loader."""
         _check_internals(trainer)
         self._trainer, self._module = trainer, module
         self._before_transfer = module._on_before_batch_transfer
@@ -63,13 +75,15 @@ class Takeover:
         #: The names of the metrics that the module tried to log from private data.
         self.muted: set[str] = set()
         source = trainer.fit_loop._data_source
-        their_loader = source.dataloader
+        self.their_loader = source.dataloader
+        trainer.fit_loop._combined_loader = None  # Drop a loader that was set up before us.
         self._patches = ExitStack()
-        self._patch(source, "dataloader", lambda: _Epoch(start(their_loader())))
+        self._patch(source, "dataloader", lambda: _Epoch(*epoch()))
         self._patch(trainer.strategy, "training_step", lambda *_: private_step(self._batch_index))
         self._patch(trainer.strategy, "batch_to_device", _skipping_steps(self._to_device))
         self._patch(module, "_on_before_batch_transfer", _skipping_steps(self._before_transfer))
-        self._patch(module, "log", self._log_if_public)
+        # A bound method would drag this object into every deep copy of the module.
+        self._patch(module, "log", lambda *words, **options: self._log_if_public(*words, **options))
         if not validate:
             self._patch(trainer, "limit_val_batches", 0)
 

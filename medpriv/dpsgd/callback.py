@@ -15,9 +15,9 @@ from medpriv._errors import MedprivError
 from medpriv.dpsgd import refusals
 from medpriv.dpsgd._lightning import callbacks_of
 from medpriv.dpsgd.cohort import plain_ids
-from medpriv.dpsgd.fit import MODULE_TAG, Fit, Options
+from medpriv.dpsgd.fit import PURPOSE_WITHOUT_IDS, Fit, Options
 from medpriv.dpsgd.gradients import plain
-from medpriv.dpsgd.history import count_releases, read_runs
+from medpriv.dpsgd.history import count_releases, module_ledgers, read_runs, tag_module
 from medpriv.dpsgd.settings import Clipping, ScheduleName, Settings
 from medpriv.privacy.statement import site_statement, study_statement
 
@@ -27,6 +27,7 @@ _ONE_ITEM_ASSUMED = (
     "No patient_ids were given, so one dataset item per patient was assumed. If a patient has "
     "several items, the stated epsilon does not hold for them."
 )
+_STARTING_POINT = "The starting weights and all preprocessing are assumed to be public."
 
 
 class DifferentialPrivacy(Callback):
@@ -100,9 +101,12 @@ class DifferentialPrivacy(Callback):
         note = self._options.note.read()
         if not note:
             raise MedprivError("There is no statement before the Trainer's fit has started.")
-        site = site_statement(read_runs(note["ledgers"]), note["patients"])
-        assumed = self._options.patient_ids is None
-        statement = study_statement({"local": site}, limits=[_ONE_ITEM_ASSUMED] * assumed)
+        runs = read_runs(note["ledgers"])
+        assumed = any(run.purpose == PURPOSE_WITHOUT_IDS for run in runs)
+        limits = [*[_ONE_ITEM_ASSUMED] * assumed, _STARTING_POINT]
+        statement = study_statement(
+            {"local": site_statement(runs, note["patients"])}, limits=limits
+        )
         return statement | {"one_item_per_patient_assumed": assumed}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -123,6 +127,8 @@ class DifferentialPrivacy(Callback):
         if not self._options.validate:
             monitored = refusals.monitored_metrics(trainer)
             refusals.check_steering(monitored, private=monitored)
+        assert self._fit is not None
+        self._fit.open()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._fit is not None
@@ -137,8 +143,7 @@ class DifferentialPrivacy(Callback):
         if self._fit and trainer.state.fn == "fit":
             self._fit.resume_from(saved, checkpoint.get("global_step", 0))
         elif saved:  # Loaded for validation or prediction; a later fit would start from these.
-            known = getattr(pl_module, MODULE_TAG, ())
-            setattr(pl_module, MODULE_TAG, (*known, *saved["ledgers"]))
+            tag_module(pl_module, [*module_ledgers(pl_module), *saved["ledgers"]])
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

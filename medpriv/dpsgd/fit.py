@@ -4,6 +4,7 @@ import secrets
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,15 @@ from medpriv._errors import MedprivError
 from medpriv._spec import digest
 from medpriv.dpsgd import refusals
 from medpriv.dpsgd._lightning import Takeover
-from medpriv.dpsgd.cohort import find_cohort
-from medpriv.dpsgd.history import SharedNote, locate_ledgers, read_runs
+from medpriv.dpsgd.cohort import Cohort, find_cohort
+from medpriv.dpsgd.history import (
+    SharedNote,
+    locate_ledgers,
+    module_ledgers,
+    read_runs,
+    require_latest,
+    tag_module,
+)
 from medpriv.dpsgd.lots import Lots
 from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.run import PrivateRun
@@ -26,9 +34,8 @@ from medpriv.privacy.accounting import check_target
 from medpriv.privacy.ledger import Account, Ledger
 from medpriv.privacy.randomness import Randomness
 
-#: The module remembers its ledgers, so that a new callback on the same weights counts them.
-MODULE_TAG = "_medpriv_ledgers"
 PURPOSE = "DP-SGD"
+PURPOSE_WITHOUT_IDS = "DP-SGD, assuming one item per patient"
 
 
 @dataclass
@@ -59,11 +66,20 @@ class Fit:
                 stacklevel=2,
             )
         self._takeover = Takeover(
-            trainer, module, start=self._start, private_step=self._step, validate=options.validate
+            trainer,
+            module,
+            epoch=lambda: (self._epoch, self._cohort.loader),
+            private_step=self._step,
+            validate=options.validate,
         )
 
     def resume_from(self, saved: dict[str, Any], global_step: int) -> None:
         self._saved, self._steps_before = saved, global_step
+        if global_step and not saved:
+            raise MedprivError(
+                "This checkpoint was trained without DifferentialPrivacy, so its weights are not "
+                "private. If it saw only public data, load its state_dict and start a new fit."
+            )
 
     def begin(self) -> None:
         assert self.run is not None and self._lots is not None
@@ -100,14 +116,25 @@ class Fit:
             self._takeover.stop()
         return loss
 
-    def _start(self, loader: object) -> int:
-        """Fix the plan from public numbers, and return the steps in an epoch."""
+    @cached_property
+    def _cohort(self) -> Cohort:
+        return find_cohort(self._takeover.their_loader(), self._options.patient_ids)
+
+    @property
+    def _rate(self) -> float:
+        by_batch = min(1.0, self._cohort.batch_size / len(self._cohort.patients))
+        return self._options.settings.sampling_rate or by_batch
+
+    @property
+    def _epoch(self) -> int:
+        return round(1 / self._rate)
+
+    def open(self) -> None:
+        """Fix the plan from public numbers. Any checkpoint must have been loaded by now."""
         options, ranks, settings = self._options, self._ranks, self._options.settings
-        cohort = find_cohort(loader, options.patient_ids)
+        cohort, rate, epoch = self._cohort, self._rate, self._epoch
         patients = len(cohort.patients)
         check_target(settings.epsilon, settings.delta, patients)
-        rate = settings.sampling_rate or min(1.0, cohort.batch_size / patients)
-        epoch = round(1 / rate)
         plan = digest([settings.digest(), rate, patients, self._total_steps(epoch)])
         identities = [repr(patient) for patient in options.patient_ids or ()]
         ranks.require_equal(digest([plan, cohort.patients, identities]), "dataset and patient_ids")
@@ -120,7 +147,7 @@ class Fit:
         ranks.from_first(lambda: bool(self._open_account(note, schedule)))
         account = self._open_account(note, schedule) if ranks.rank == 0 else None
         options.note.write(note)
-        setattr(self._module, MODULE_TAG, tuple(note["ledgers"]))
+        tag_module(self._module, note["ledgers"])
 
         seed = options.insecure_seed
         randomness = Randomness(insecure_seed=None if seed is None else seed + ranks.rank)
@@ -132,7 +159,6 @@ class Fit:
             shard=ranks.shard,
             items_per_patient=settings.items_per_patient,
         )
-        return epoch
 
     def _total_steps(self, epoch: int) -> int:
         trainer, limit = self._trainer, self._trainer.limit_train_batches
@@ -148,7 +174,7 @@ class Fit:
     def _choose_run(self, plan: str, epoch: int) -> dict[str, Any]:
         """Resume the checkpoint's run if its plan is unchanged, or else start a new one."""
         options, saved = self._options, self._saved
-        earlier = [*getattr(self._module, MODULE_TAG, ()), *options.note.read().get("ledgers", ())]
+        earlier = [*module_ledgers(self._module), *options.note.read().get("ledgers", ())]
         earlier += locate_ledgers(saved, options.standing) if saved else []
         run = options.run_id or secrets.token_hex(16)
         fresh = Path(self._trainer.default_root_dir, "privacy", f"{run}.ledger").absolute()
@@ -159,6 +185,7 @@ class Fit:
         steps = max(1, self._total_steps(epoch) - self._steps_before)
         if saved.get("plan") == plan and saved["run"] in {r.id for r in read_runs([own])}:
             run, steps = saved["run"], saved["steps"]
+            require_latest(own, ledgers, run)
         spent = sum(other.budget.epsilon for other in read_runs(ledgers) if other.id != run)
         if spent and not options.standing:
             warnings.warn(
@@ -169,4 +196,5 @@ class Fit:
         return {"ledgers": ledgers, "run": run, "plan": plan, "steps": steps}
 
     def _open_account(self, note: dict[str, Any], schedule: Schedule) -> Account:
-        return Ledger(Path(note["ledgers"][-1])).account(note["run"], schedule.budget, PURPOSE)
+        purpose = PURPOSE_WITHOUT_IDS if self._options.patient_ids is None else PURPOSE
+        return Ledger(Path(note["ledgers"][-1])).account(note["run"], schedule.budget, purpose)

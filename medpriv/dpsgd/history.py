@@ -11,6 +11,7 @@ from medpriv._errors import MedprivError
 from medpriv.privacy.ledger import Ledger, Run
 
 _NOTE_BYTES = 2**16
+_MODULE_TAG = "_medpriv_ledgers"
 
 
 class SharedNote:
@@ -51,3 +52,19 @@ def locate_ledgers(saved: dict[str, Any], standing: Path | None) -> list[str]:
             "than the checkpoint. If it has moved, pass its new path as ledger=."
         )
     return paths
+
+
+def require_latest(own: str, ledgers: Iterable[str], run: str) -> None:
+    mine, longest = ({r.id: count_releases(r) for r in read_runs(p)}[run] for p in ([own], ledgers))
+    if mine < longest:
+        raise MedprivError(f"{own} is an outdated copy of this run's ledger. Use the original.")
+
+
+def tag_module(module: torch.nn.Module, ledgers: Iterable[str]) -> None:
+    """Let a new callback count these ledgers, even if only a part of the module is reused."""
+    for part in module.modules():
+        vars(part)[_MODULE_TAG] = tuple(ledgers)
+
+
+def module_ledgers(module: torch.nn.Module) -> list[str]:
+    return [*dict.fromkeys(p for part in module.modules() for p in vars(part).get(_MODULE_TAG, ()))]

@@ -31,15 +31,18 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def find_known_network(module: nn.Module) -> nn.Module | None:
     """Return the known convolutional network that holds most of the trainable weights, if any."""
-    if any(getattr(torch.nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
-        return None
     whole, pending = _trainable(module), [module]
     while pending:
         part = pending.pop()
-        if not isinstance(part, nn.ModuleList) and all(map(_is_known, part.modules())):
+        if not isinstance(part, nn.ModuleList) and is_known(part):
             return part if batch_axes(part) else None
         pending += [child for child in part.children() if 2 * _trainable(child) > whole]
     return None
+
+
+def is_known(network: nn.Module) -> bool:
+    hooked = any(getattr(torch.nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
+    return not hooked and all(map(_is_known, network.modules()))
 
 
 def is_stateless(part: nn.Module) -> bool:

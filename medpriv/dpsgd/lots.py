@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from monai.data import ThreadDataLoader
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from medpriv.dpsgd.cohort import Cohort
@@ -72,6 +73,11 @@ class Lots:
 
     def _loader(self) -> DataLoader[Any]:
         theirs = self._cohort.loader
+        if isinstance(theirs, ThreadDataLoader):
+            # Threads would race to reseed the generators that they share.
+            return DataLoader(
+                _PatientDataset(self._cohort), None, sampler=self._orders(), collate_fn=_unchanged
+            )
         return DataLoader(
             _PatientDataset(self._cohort),
             batch_size=None,

@@ -1,7 +1,7 @@
 """Undoing what a private forward pass leaves behind in a module.
 
 A running mean that one patient updates would be saved raw, and would change the next patient's
-gradient. So buffers and plain attributes are put back after every patient.
+gradient. So buffers, metrics and plain attributes are put back after every patient.
 """
 
 from collections import deque
@@ -9,47 +9,56 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
+from monai.metrics import Cumulative
 
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.known_networks import is_stateless
 
-_BUILT_IN = frozenset(vars(torch.nn.Module())) - {"_buffers"}
+_BUILT_IN = frozenset(vars(torch.nn.Module())) - {"_buffers", "_parameters", "_modules"}
+
+#: By an attribute's owner and name, the zeroed entry that stands in for what a step collects there.
+Blanks = dict[tuple[int, Any], Any]
 
 
 class ModuleState:
-    """A module as it was before a lot."""
+    """A module as it was before a lot. ``blanks`` is kept from one lot to the next."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, blanks: Blanks) -> None:
+        self._module, self._blanks = module, blanks
         self._parameters = [(p, p.detach().clone()) for p in module.parameters()]
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._lists: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._appended: dict[int, Any] = {}
+        self._collections: dict[tuple[int, Any], tuple[Any, list[Any]]] = {}
+        self._metrics: dict[tuple[int, Any], Cumulative] = {}
+        self._arrays: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
         for part in module.modules():
-            attributes = vars(part)
-            if is_stateless(part):
-                if attributes["_buffers"]:
-                    self._watch(attributes["_buffers"])
-                continue
-            self._dicts.append((attributes, dict(attributes)))
-            for name in attributes.keys() - _BUILT_IN:
-                self._watch(attributes[name])
+            if not is_stateless(part):
+                attributes = vars(part)
+                self._dicts.append((attributes, dict(attributes)))
+                for name in attributes.keys() - _BUILT_IN:
+                    self._watch(attributes[name], (id(part), name))
+            elif part._buffers:
+                self._watch(part._buffers, (id(part), "_buffers"))
 
     def restore(self) -> None:
+        for place, metric in self._metrics.items():
+            if place not in self._blanks and metric._buffers:
+                self._blanks[place] = [torch.zeros(buffer[-1].shape) for buffer in metric._buffers]
         for current, saved in self._dicts:
             current.update(saved)
             if len(current) > len(saved):
                 for name in current.keys() - saved.keys():
                     del current[name]
-        for items, before in self._lists:
-            if len(items) > len(before):
-                self._appended[id(items)] = _blank(items[-1])
+        for place, (items, before) in self._collections.items():
+            if isinstance(items, list) and len(items) > len(before) and place not in self._blanks:
+                self._blanks[place] = _blank(items[-1])
             items.clear()
-            items.extend(before)
-        for tensor, value in self._tensors:
-            tensor.data = value.clone() if tensor.shape != value.shape else tensor.data.copy_(value)
+            (items.update if isinstance(items, set) else items.extend)(before)
+        for array, value in self._arrays:
+            if isinstance(array, np.ndarray):
+                array[...] = value
+            elif not torch.equal(array, value):
+                array.data = value.clone()
 
     def finish(self) -> None:
         """End the lot, refusing a module that wrote to its own weights."""
@@ -57,29 +66,39 @@ class ModuleState:
         changed = [(p, value) for p, value in self._parameters if not _same(p, value)]
         for parameter, value in changed:
             parameter.data.copy_(value)
-        if changed:
+        if changed or [*map(id, self._module.parameters())] != [id(p) for p, _ in self._parameters]:
             raise MedprivError(
                 "training_step changed the module's parameters, which would store private data "
                 "without noise. Leave all updates to the optimizer."
             )
-        # Hooks that average a list of step outputs at the end of an epoch fail on an empty one.
-        for items, _ in self._lists:
-            if id(items) in self._appended:
-                items.append(self._appended[id(items)])
+        device = self._parameters[0][0].device
+        # Hooks that average step outputs at the end of an epoch would fail on finding none.
+        for place, blank in self._blanks.items():
+            if place in self._metrics:
+                self._metrics[place].append(*(part.to(device) for part in blank))
+            elif place in self._collections and place[1] is not None:
+                self._collections[place][0].append(blank)
 
-    def _watch(self, value: object) -> None:
-        if id(value) in self._seen:
+    def _watch(self, value: Any, place: tuple[int, Any]) -> None:
+        if id(value) in self._seen or isinstance(value, torch.nn.Parameter):
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
-            if not isinstance(value, torch.nn.Parameter):
-                self._tensors.append((value, value.detach().clone()))
+            self._arrays.append((value, value.detach().clone()))
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            self._arrays.append((value, value.copy()))
+        elif isinstance(value, Cumulative):
+            self._metrics[place] = value
+            self._watch(vars(value), place)
         elif isinstance(value, dict):
             self._dicts.append((value, dict(value)))
-            for item in value.values():
-                self._watch(item)
-        elif isinstance(value, list | deque):
-            self._lists.append((value, list(value)))
+            for name, item in value.items():
+                self._watch(item, (id(value), name))
+        elif isinstance(value, list | tuple | deque | set):
+            if not isinstance(value, tuple):
+                self._collections[place] = (value, list(value))
+            for item in value:
+                self._watch(item, (id(item), None))
 
 
 def _same(parameter: torch.Tensor, value: torch.Tensor) -> bool:
@@ -87,9 +106,14 @@ def _same(parameter: torch.Tensor, value: torch.Tensor) -> bool:
 
 
 def _blank(item: Any) -> Any:
-    def zero(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
-        return np.zeros_like(value) if isinstance(value, np.ndarray) else type(value)()
-
-    return apply_to_collection(item, (torch.Tensor, np.ndarray, np.generic, float, int, str), zero)
+    """Return zeros like ``item``, for a batch of one: its length would count a patient's scans."""
+    if isinstance(item, dict):
+        return {key: _blank(value) for key, value in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(_blank, item))
+    if isinstance(item, torch.Tensor | np.ndarray):
+        shape = (1, *item.shape[1:])[: item.ndim]
+        if isinstance(item, np.ndarray):
+            return np.zeros(shape, item.dtype)
+        return torch.zeros(shape, dtype=item.dtype, device=item.device)
+    return type(item)() if isinstance(item, np.generic | float | int | str) else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Timer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
@@ -42,6 +42,13 @@ def check_trainer(trainer: Trainer, module: LightningModule) -> None:
         (
             bool(flags["overfit_batches"] or flags["reload_dataloaders_every_n_epochs"]),
             "overfit_batches and reload_dataloaders_every_n_epochs change the cohort. Remove them.",
+        ),
+        (
+            any(
+                isinstance(c, Timer) and c.time_remaining() is not None
+                for c in callbacks_of(trainer)
+            ),
+            "max_time would let private timings decide when to stop. Use max_steps.",
         ),
         (
             not module.automatic_optimization,

@@ -4,36 +4,88 @@ With one shared stream, a patient's presence shifts the dropout and augmentation
 them, and so moves the sum by more than one clip norm.
 """
 
+import logging
 import random
+import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from lightning import Trainer
 from monai.transforms import Randomizable
 
+from medpriv.privacy.randomness import Randomness
+
 _GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
-_OPAQUE = (str, bytes, int, float, np.ndarray, torch.Tensor, type, types.ModuleType)
+_OPAQUE = (str, bytes, int, float, np.ndarray, torch.Tensor, Trainer, Randomness, logging.Logger)
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "torch",
+    "numpy",
+    "scipy",
+    "monai",
+    "lightning",
+    "medpriv",
+    "pydantic",
+}
 
 
 def find_generators(root: object) -> list[Any]:
-    """Return the generators that an object holds, however deep, such as a dataset's transforms."""
+    """Return the generators that an object holds or its code names, such as in transforms."""
     # MONAI transforms share this class attribute until they are given their own.
-    found, seen, pending = [], set(), [root, Randomizable.R]
+    found, seen, pending = [], {}, [root, Randomizable.R]
     while pending:
         item = pending.pop()
         if isinstance(item, _OPAQUE) or id(item) in seen:
             continue
-        seen.add(id(item))
+        seen[id(item)] = item
         if isinstance(item, _GENERATORS):
             found.append(item)
-        elif isinstance(item, dict | list | tuple):
-            pending.extend(item.values() if isinstance(item, Mapping) else item)
         else:
-            pending.extend(v for k, v in getattr(item, "__dict__", {}).items() if k != "_trainer")
+            pending.extend(_reachable(item))
     return found
+
+
+def _reachable(item: Any) -> Iterable[Any]:
+    if isinstance(item, dict | list | tuple | set):
+        return item.values() if isinstance(item, dict) else item
+    if isinstance(item, partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, types.MethodType):
+        return item.__self__, item.__func__
+    if isinstance(item, types.FunctionType):
+        return _named_by(item) if _is_users(item.__module__) else [getattr(item, "__wrapped__", 0)]
+    if isinstance(item, type):
+        return [vars(base).copy() for base in item.__mro__ if _is_users(base.__module__)]
+    if isinstance(item, types.ModuleType):
+        return ()
+    try:  # Proxies and mocks may raise anything from their own attribute lookup.
+        return object.__getattribute__(item, "__dict__"), type(item)
+    except AttributeError:
+        return (type(item),)
+
+
+def _named_by(function: types.FunctionType) -> Iterator[Any]:
+    yield function.__defaults__, function.__kwdefaults__
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is still empty.
+            yield cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    names = {name for code in codes for name in code.co_names}
+    for value in map(function.__globals__.get, names):
+        if isinstance(value, types.ModuleType) and _is_users(value.__name__):
+            yield [vars(value).get(name) for name in names]
+        yield value
+
+
+def _is_users(module: object) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
 
 
 def reseed(seed: int, generators: Sequence[Any] = (), device: torch.device | None = None) -> None:

@@ -11,9 +11,9 @@ from medpriv._errors import MedprivError
 from medpriv.dpsgd._lightning import Takeover
 from medpriv.dpsgd.batched import BatchedPatients
 from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop
-from medpriv.dpsgd.known_networks import find_known_network
+from medpriv.dpsgd.known_networks import find_known_network, is_known
 from medpriv.dpsgd.lots import Lots
-from medpriv.dpsgd.module_state import ModuleState
+from medpriv.dpsgd.module_state import Blanks, ModuleState
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.seeding import find_generators, global_streams_kept, reseed
 
@@ -32,11 +32,12 @@ class Stepper:
         self._module, self._takeover, self._lots, self._run = module, takeover, lots, run
         self._fast, self._before_release = fast, before_release
         self._generators = find_generators(module)
+        self._blanks: Blanks = {}
         self._engine: PatientLoop | None = None
 
     @property
     def engine(self) -> PatientLoop:
-        """Follows the trainable parameters, which fine-tuning may change during a run."""
+        """Follows the module, whose trainable parameters, dropout or hooks may change in a run."""
         trainable = [p for p in self._module.parameters() if p.requires_grad]
         if not trainable:
             raise MedprivError("The module has no trainable parameters.")
@@ -44,6 +45,8 @@ class Stepper:
             network = find_known_network(self._module) if self._fast else None
             layout = FlatLayout(trainable)
             self._engine = BatchedPatients(layout, network) if network else PatientLoop(layout)
+        elif isinstance(self._engine, BatchedPatients) and not is_known(self._engine.network):
+            self._engine = PatientLoop(self._engine.layout)
         return self._engine
 
     def step(self, batch_index: int) -> torch.Tensor:
@@ -58,7 +61,7 @@ class Stepper:
         return _Released.apply(layout.split(noisy), *layout.parameters)
 
     def _gradients(self, engine: PatientLoop, batch_index: int) -> Iterator[torch.Tensor]:
-        state, device = ModuleState(self._module), self._module.device
+        state, device = ModuleState(self._module, self._blanks), self._module.device
 
         def reset(seed: int) -> None:
             state.restore()

@@ -15,6 +15,8 @@ class Randomness:
     ``insecure_seed`` is for tests: whatever is released with it is recorded as not private.
     """
 
+    __slots__ = ("_generator", "secure")  # Code that reseeds what it finds in vars() finds nothing.
+
     def __init__(self, *, insecure_seed: int | None = None) -> None:
         self.secure = insecure_seed is None
         key = secrets.randbits(128) if insecure_seed is None else insecure_seed

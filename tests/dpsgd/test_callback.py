@@ -1,19 +1,23 @@
 import json
 import re
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning import LightningDataModule, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from monai.data import DataLoader as MonaiLoader
 from monai.data import MetaTensor
+from monai.metrics import MSEMetric
 from torch.utils import data
 
 from medpriv import MedprivError, replace_batch_norm
 from medpriv.dpsgd import _lightning
+from medpriv.dpsgd.seeding import find_generators
 from medpriv.privacy.ledger import Ledger
 from tests.dpsgd.support import (
     Module,
@@ -208,6 +212,7 @@ REFUSED = {
     "accumulate_grad_batches": {"trainer": {"accumulate_grad_batches": 2}},
     "loss scaler": {"trainer": {"precision": "16-true"}},
     "max_steps or max_epochs": {"trainer": {"max_steps": -1, "max_epochs": -1}},
+    "max_time": {"trainer": {"max_time": "00:01:00:00"}},
     "overfit_batches": {"trainer": {"overfit_batches": 1}},
     "WeightedRandomSampler": {"loader": loader(sampler=data.WeightedRandomSampler([1] * 12, 12))},
     "fixed index": {"loader": data.DataLoader(Stream())},
@@ -266,3 +271,56 @@ def test_the_manuals_example_runs():
     scope = {}
     exec(re.search("```python\n(.*?)```", (ROOT / "docs/callback.md").read_text(), re.S)[1], scope)
     assert scope["dp"].statement()["epsilon"] == 8
+
+
+def test_metrics_and_lists_that_a_step_fills_hold_only_zeros():
+    class Collecting(Module):
+        def __init__(self):
+            super().__init__()
+            self.metric, self.outputs, self.seen = MSEMetric(), [], []
+
+        def training_step(self, batch, index):
+            self.metric(self.network(batch["image"]), batch["label"])
+            self.outputs.append({"guess": self.network(batch["image"]).detach()})
+            return super().training_step(batch, index)
+
+        def on_train_epoch_end(self):
+            guesses = torch.cat([output["guess"] for output in self.outputs])
+            self.seen.append((float(self.metric.aggregate()), guesses.tolist()))
+            self.metric.reset()
+            self.outputs = []
+
+    callback = privacy(seed=0, patient_ids=[index // 2 for index in range(12)], sampling_rate=0.5)
+    trainer(callback).fit(module := Collecting(), loader())
+    assert module.seen == [(0, [[0], [0]])] * 3
+
+
+def test_weight_averaging_may_follow_the_callback():
+    trainer(callback := privacy(), WeightAveraging()).fit(Module(), loader())
+    assert releases(callback) == 6
+
+
+def test_a_module_that_holds_the_callback_cannot_reseed_its_noise():
+    gradients = []
+    for _ in range(2):
+        module = Module()
+        module.privacy = privacy(sampling_rate=1)
+        trainer(module.privacy, max_steps=2).fit(module, loader())
+        assert module.privacy._fit.run.randomness._generator not in find_generators(module)
+        gradients.append(module.gradients[1])
+    assert not torch.allclose(*gradients)
+
+
+SHARED = np.random.default_rng(0)
+
+
+def test_generators_are_found_in_closures_globals_and_partials():
+    enclosed, bound = np.random.RandomState(0), torch.Generator()
+
+    class Items:
+        draw = partial(torch.rand, generator=bound)
+
+        def __getitem__(self, index):
+            return enclosed.rand() + SHARED.random()
+
+    assert {*map(id, (enclosed, bound, SHARED))} <= {*map(id, find_generators(Items()))}

@@ -253,3 +253,28 @@ def test_bf16_is_close_to_float32_and_clipped_in_float32():
     total, _ = clipped_sum(module, SLICES[:2], [0, 0], **options)
     assert total.norm() == pytest.approx(1, abs=1e-5)
     assert relative_error(total * 1e-3, reference_sum(module, SLICES[:2], [0, 0], 1e-3)) < 0.2
+
+
+def test_dropout_that_is_turned_on_later_leaves_the_fast_path():
+    class Late(Module):
+        def on_train_epoch_start(self):
+            for layer in self.network.modules():
+                if isinstance(layer, torch.nn.Dropout):
+                    layer.p = 0.5
+
+    assert clipped_sum(Late(unet()), SLICES, IDS)[1] == "PatientLoop"
+
+
+def test_rebound_parameters_and_arrays_in_containers_are_restored():
+    def leaky(module, batch):
+        module.scale = torch.nn.Parameter(batch["image"].mean(), requires_grad=False)
+        module.totals[0] += batch["image"].sum()
+        module.totals[1] += 1
+        return squared_error(module, batch)
+
+    module = Module(loss=leaky)
+    module.scale = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+    module.totals = [torch.zeros(()), np.zeros(1)]
+    module.register_buffer("expanded", torch.zeros(1).expand(3))
+    clipped_sum(module, records(), range(12))
+    assert [module.scale, *module.totals] == [0, 0, 0]

@@ -75,3 +75,39 @@ def test_a_moved_ledger_must_be_named():
         resume(privacy())
     assert resume(callback := privacy(ledger="moved.ledger")) == 11
     assert callback.statement()["epsilon"] == 8
+
+
+@pytest.mark.filterwarnings("ignore:This is a new run", "ignore:No patient_ids")
+def test_a_network_reused_in_a_new_module_keeps_its_cost():
+    trainer(privacy(patient_ids=None)).fit(first := Module(), loader())
+    trainer(callback := privacy()).fit(Module(first.network), loader())
+    statement = callback.statement()
+    assert (statement["epsilon"], statement["one_item_per_patient_assumed"]) == (16, True)
+
+
+@pytest.mark.filterwarnings("ignore:This run")
+def test_a_module_that_asks_for_its_length_early_still_resumes_its_ledger():
+    class Early(Module):
+        def setup(self, stage):
+            assert self.trainer.estimated_stepping_batches == 12
+
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1)
+    length = {"max_steps": -1, "max_epochs": 4}
+    trainer(privacy(), saver, enable_checkpointing=True, **length).fit(Early(), loader())
+    trainer(callback := privacy(), **length).fit(Early(), loader(), ckpt_path="saved/step=9.ckpt")
+    assert (releases(callback), len(list(Path("privacy").glob("*.ledger")))) == (12, 1)
+
+
+def test_an_outdated_copy_of_the_ledger_is_refused():
+    crash_after(5)
+    shutil.copy(next(Path("privacy").glob("*.ledger")), "copy.ledger")
+    resume(privacy())
+    with pytest.raises(MedprivError, match="outdated copy"):
+        resume(privacy(ledger="copy.ledger"))
+
+
+def test_a_checkpoint_trained_without_privacy_is_refused():
+    (plain := trainer()).fit(Module(), loader())
+    plain.save_checkpoint("saved/step=4.ckpt")
+    with pytest.raises(MedprivError, match="not private"):
+        resume(privacy())
