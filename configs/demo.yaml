@@ -17,11 +17,14 @@ teachers:
   training: {steps: 60, batch_size: 8, learning_rate: 0.03}
 
 codec:
-  kind: lowpass
-  grid: [20, 20, 12]
-  blur: 1.0
+  kind: autoencoder
+  grid: [24, 24, 16]
+  steps: 400
+
+painting:
+  pretraining_steps: 150
 
 model:
-  network: {patch: [48, 48], channels: [16, 32, 64]}
-  training: {steps: 400}
+  network: {patch: [48, 48], channels: [16, 32, 64], norm: group}
+  training: {steps: 300}
   largest_component: true

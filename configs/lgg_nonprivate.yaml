@@ -9,7 +9,10 @@ data:
   spacing: [2.5, 2.5, null]
   test_is_public: true
 
+painting:
+  pretraining_steps: 600
+
 model:
-  network: {patch: [96, 96], channels: [16, 32, 64, 128]}
-  training: {steps: 1500, batch_size: 16, learning_rate: 0.005}
+  network: {patch: [96, 96], channels: [8, 16, 32, 32], norm: group}
+  training: {steps: 1500, batch_size: 16, learning_rate: 0.007}
   largest_component: true

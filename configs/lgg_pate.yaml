@@ -20,10 +20,13 @@ teachers:
   training: {steps: 100, batch_size: 8, learning_rate: 0.03, jitter: 0.15}
 
 codec:
-  kind: lowpass
+  kind: autoencoder
 
-# Ten rough labels are easy to memorise, so the student is small and trains briefly.
+# The student is pretrained on painted lesions of any brightness. The labels then show it which.
+painting:
+  pretraining_steps: 600
+
 model:
-  network: {patch: [96, 96], channels: [8, 16, 16], norm: group}
-  training: {steps: 300, batch_size: 16, learning_rate: 0.01, jitter: 0.15}
+  network: {patch: [96, 96], channels: [8, 16, 32, 32], norm: group}
+  training: {steps: 400, batch_size: 12, learning_rate: 0.007, jitter: 0.1}
   largest_component: true

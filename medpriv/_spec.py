@@ -22,7 +22,7 @@ def _refuse_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Names = Annotated[tuple[str, ...], AfterValidator(_refuse_repeats)]
-Location = Annotated[Path, AfterValidator(Path.expanduser)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_boolean)]

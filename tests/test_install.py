@@ -32,6 +32,7 @@ def test_the_installed_command_runs_the_demo_outside_the_checkout(tmp_path, sour
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", target, requirement)
     brief = "--data.phantoms.patients_per_site 1 --model.training.steps 2 --runtime.workers 1"
+    brief += " --codec.steps 2 --painting.pretraining_steps 2"
     shown = run(
         *(target / "bin/medpriv", "train", "--config", "configs/demo.yaml", *brief.split()),
         cwd=tmp_path,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from medpriv import __version__
 from medpriv._errors import MedprivError
-from medpriv.cli import label, train
+from medpriv.cli import label, train, vote
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, label):
+    for command in (train, label, vote):
         command.register(commands.add_parser)
     options, rest = parser.parse_known_args(arguments)
     if rest and "overrides" not in options:

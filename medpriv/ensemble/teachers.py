@@ -1,6 +1,6 @@
 """Training one teacher and collecting its votes. A teacher sees only its own patients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 
 from medpriv._errors import MedprivError
 from medpriv._spec import Count, Spec, digest
-from medpriv.ensemble.codecs import Codec
+from medpriv.ensemble.codecs.base import Codec
 from medpriv.segmentation.inference import predict
 from medpriv.segmentation.model import load_weights, save_weights
 from medpriv.segmentation.network import NetworkSpec, build_network
@@ -71,13 +71,16 @@ class Teacher:
         )
         save_weights(network, self.weights)
 
+    def predict(self, scans: Sequence[StoredScan]) -> Iterator[torch.Tensor]:
+        network = self._load().to(pick_device(self.accelerator))
+        return (predict(network, scan.image(), self.spec.network.patch) for scan in scans)
+
     def vote(self, scans: Sequence[StoredScan], codec: Codec, size: int) -> Array:
         """Return one unclipped code per scan, padded with zeros to ``size``."""
         codes = torch.zeros(len(scans), size)
         if self.cases:
-            network = self._load().to(pick_device(self.accelerator))
-            for row, scan in zip(codes, scans, strict=True):
-                code = codec.encode(predict(network, scan.image(), self.spec.network.patch))
+            for row, probabilities in zip(codes, self.predict(scans), strict=True):
+                code = codec.encode(probabilities)
                 row[: len(code)] = code
         return codes.numpy()
 

@@ -1,5 +1,6 @@
 """The coordinator's side of a vote. It sees public scans and sites' answers, and nothing else."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from medpriv._errors import MedprivError
+from medpriv.ensemble.codecs.base import Codec
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
 from medpriv.federation.messages import VoteAnswer, VoteRequest
 from medpriv.privacy.ledger import Ledger
@@ -24,8 +26,11 @@ class Consensus:
     noise: float
     statement: dict[str, Any]
 
-    def probabilities(self) -> Iterator[torch.Tensor]:
-        codec = self.request.codec
+    def digest(self) -> str:
+        return hashlib.sha256(self.codes.numpy().data).hexdigest()
+
+    def maps(self, codec: Codec) -> Iterator[torch.Tensor]:
+        self.request.require_codec(codec)
         for code, shape in zip(self.codes, self.request.mask_shapes(), strict=True):
             yield codec.decode(code[: codec.size(shape)], shape, self.noise)
 
@@ -58,7 +63,7 @@ def _check_answers(request: VoteRequest, answers: Sequence[VoteAnswer]) -> None:
     for answer in answers:
         if answer.request != request.digest():
             raise MedprivError(f"The answer of site {answer.site} is to another request.")
-        if answer.sums.shape != (len(request.scans), request.code_size()):
+        if answer.sums.shape != (len(request.scans), request.code_size):
             raise MedprivError(f"The answer of site {answer.site} has the wrong size.")
         if sites.count(answer.site) > 1:
             raise MedprivError(f"Site {answer.site} answered twice.")
@@ -75,7 +80,7 @@ def _add_noise_once(
     bound = Bound(max(p.teachers for p in plans), max(p.bound.sensitivity for p in plans))
     return release(
         (answer.sums[None] for answer in answers),
-        size=request.code_size(),
+        size=request.code_size,
         bound=bound,
         event=plans[0].event,
         account=ledger.account(request.digest(), plans[0].budget, "PATE aggregation"),

@@ -6,8 +6,10 @@ from typing import Any, Literal
 import torch
 from pydantic import Field
 
+from medpriv._errors import MedprivError
 from medpriv._spec import Count, Positive, Spec
-from medpriv.ensemble.codecs import CodecSpec
+from medpriv.ensemble.codecs.base import Codec
+from medpriv.ensemble.codecs.catalogue import CodecSpec
 from medpriv.ensemble.teachers import TeacherSpec
 from medpriv.ensemble.voting import VotePlan, plan_vote
 from medpriv.volumes.scans import Task
@@ -29,6 +31,9 @@ class VoteRequest(Spec):
     task: Task
     teachers: TeacherSpec
     codec: CodecSpec
+    codec_sha256: str
+    #: Shorter codes are padded with zeros to this length.
+    code_size: Count
     scans: tuple[PublicScan, ...] = Field(min_length=1)
     epsilon: Positive
     delta: Positive
@@ -37,8 +42,12 @@ class VoteRequest(Spec):
     def mask_shapes(self) -> list[tuple[int, ...]]:
         return [(len(self.task.classes), *scan.shape) for scan in self.scans]
 
-    def code_size(self) -> int:
-        return max(self.codec.size(shape) for shape in self.mask_shapes())
+    def require_codec(self, codec: Codec) -> None:
+        if codec.sha256() != self.codec_sha256 or codec.settings != self.codec:
+            raise MedprivError(
+                f"The request is for codec {self.codec_sha256[:12]}, not {codec.sha256()[:12]}. "
+                "Votes in different codes cannot be added."
+            )
 
     def plan(self, patients: int) -> VotePlan:
         return plan_vote(

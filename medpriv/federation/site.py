@@ -9,6 +9,7 @@ import torch
 
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
+from medpriv.ensemble.codecs.base import Codec
 from medpriv.ensemble.deal import load_or_deal
 from medpriv.ensemble.teachers import Teacher
 from medpriv.ensemble.workers import Workers
@@ -40,16 +41,17 @@ class Site:
         purpose = "PATE vote" if request.trust == "site" else AGGREGATED_VOTE
         return self.ledger.account(request.digest(), plan.budget, purpose)
 
-    def answer(self, request: VoteRequest, scans: Sequence[StoredScan]) -> VoteAnswer:
+    def answer(self, request: VoteRequest, scans: Sequence[StoredScan], codec: Codec) -> VoteAnswer:
         """Train what is missing and vote. A repeated request gets the stored answer."""
         if [scan.shape for scan in scans] != [scan.shape for scan in request.scans]:
             raise MedprivError("The public scans are not those that the request names.")
+        request.require_codec(codec)
         account, plan = self.accept(request), request.plan(len(self.patients))
-        votes = self._votes(self.teachers(request), request, scans)
+        votes = self._votes(self.teachers(request), request, scans, codec)
         if request.trust == "site":
             sums = release(
                 votes,
-                size=request.code_size(),
+                size=request.code_size,
                 bound=plan.bound,
                 event=plan.event,
                 account=account,
@@ -60,7 +62,7 @@ class Site:
             # The aggregator adds the noise, but it is this site's patients who pay for it.
             stored = account.stored_answer()
             if stored is None:
-                raw = clipped_sum(votes, (len(scans), request.code_size()), plan.bound).float()
+                raw = clipped_sum(votes, (len(scans), request.code_size), plan.bound).float()
                 stored = account.charge(plan.event, secure=True, answer=encode_answer(raw))
             assert stored is not None
             sums = decode_answer(stored)
@@ -84,7 +86,11 @@ class Site:
         ]
 
     def _votes(
-        self, teachers: list[Teacher], request: VoteRequest, scans: Sequence[StoredScan]
+        self,
+        teachers: list[Teacher],
+        request: VoteRequest,
+        scans: Sequence[StoredScan],
+        codec: Codec,
     ) -> Iterator[torch.Tensor]:
         """Lazy, so that a stored answer trains nothing."""
         untrained = [teacher for teacher in teachers if not teacher.is_ready()]
@@ -92,7 +98,7 @@ class Site:
         self.progress(stage := f"Teachers at {self.name}", ready, len(teachers))
         for done, _ in enumerate(self.workers.map(Teacher.train, untrained), ready + 1):
             self.progress(stage, done, len(teachers))
-        vote = partial(Teacher.vote, scans=scans, codec=request.codec, size=request.code_size())
+        vote = partial(Teacher.vote, scans=scans, codec=codec, size=request.code_size)
         for done, codes in enumerate(self.workers.map(vote, teachers), 1):
             self.progress(f"Votes at {self.name}", done, len(teachers))
             yield torch.from_numpy(codes)[None]

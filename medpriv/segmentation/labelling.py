@@ -8,7 +8,7 @@ from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
 from medpriv.segmentation.model import Segmenter
 from medpriv.volumes.manifest import mask_names, read_manifest
-from medpriv.volumes.nifti import is_nifti_name, write_nifti
+from medpriv.volumes.nifti import find_nifti_files, write_nifti
 from medpriv.volumes.scans import read_image
 
 
@@ -71,11 +71,8 @@ def _scans(path: Path, output: Path, channels: Sequence[str]) -> list[tuple[Path
     masks_inside = path.resolve() in output.resolve().parents
     found: list[tuple[Path, ...]] = [
         (file,)
-        for file in sorted(path.rglob("*"))
-        if is_nifti_name(file.name)
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not (masks_inside and output.resolve() in file.resolve().parents)
+        for file in find_nifti_files(path)
+        if not (masks_inside and output.resolve() in file.resolve().parents)
     ]
     if not found:
         raise MedprivError(f"{path}: no .nii or .nii.gz files in this folder.")

@@ -38,12 +38,17 @@ class SegmentationModule(LightningModule):
         return self.loss(self(batch["image"]), batch["label"]) if batch else None
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, foreach=True)
-        steps = self.trainer.max_steps
+        return adam_with_cosine(self, self.learning_rate, self.trainer.max_steps)
 
-        def share(step: int) -> float:
-            warm_up = min(1.0, (step + 1) / (_WARM_UP_SHARE * steps))
-            return warm_up * (1 + math.cos(math.pi * step / steps)) / 2
 
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+def adam_with_cosine(
+    module: torch.nn.Module, peak: float, steps: int
+) -> OptimizerLRSchedulerConfig:
+    optimizer = torch.optim.Adam(module.parameters(), peak, foreach=True)
+
+    def share(step: int) -> float:
+        warm_up = min(1.0, (step + 1) / (_WARM_UP_SHARE * steps))
+        return warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

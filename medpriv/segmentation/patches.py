@@ -1,6 +1,6 @@
 """Drawing training slices or patches from stored scans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from medpriv.volumes.scans import BACKGROUND
 from medpriv.volumes.store import StoredScan
 
 Batch = dict[str, torch.Tensor]
+Augment = Callable[[Batch, np.random.Generator], Batch]
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,16 @@ class PatchSampler:
         return image, mask
 
 
+@dataclass(eq=False)
 class EndlessBatches(IterableDataset[Batch]):
-    def __init__(
-        self, scans: Sequence[StoredScan], sampler: PatchSampler, batch_size: int, seed: int
-    ) -> None:
-        self.scans, self.sampler, self.batch_size, self.seed = scans, sampler, batch_size, seed
+    scans: Sequence[StoredScan]
+    sampler: PatchSampler
+    batch_size: int
+    seed: int
+    augment: Augment | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         rng = np.random.default_rng(self.seed)
         while True:
-            yield self.sampler.batch(self.scans, self.batch_size, rng)
+            batch = self.sampler.batch(self.scans, self.batch_size, rng)
+            yield self.augment(batch, rng) if self.augment else batch

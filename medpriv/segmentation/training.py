@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from medpriv._files import write_atomically
 from medpriv._spec import Count, Positive, Share, Spec
 from medpriv.segmentation.module import SegmentationModule
-from medpriv.segmentation.patches import EndlessBatches, PatchSampler
+from medpriv.segmentation.patches import Augment, EndlessBatches, PatchSampler
 from medpriv.volumes.store import StoredScan
 
 _CHECKPOINT_SECONDS = 5  # Private steps since the last checkpoint are paid for, yet lost.
@@ -50,11 +50,12 @@ def train_network(
     patch: tuple[int, ...],
     classes: int,
     seed: int,
+    augment: Augment | None = None,
     **options: Any,
 ) -> None:
     """Train ``network`` in place, without noise. ``options`` go to ``fit``."""
     module = SegmentationModule(network, classes=classes, learning_rate=spec.learning_rate)
-    batches = EndlessBatches(scans, spec.sampler(patch), spec.batch_size, seed)
+    batches = EndlessBatches(scans, spec.sampler(patch), spec.batch_size, seed, augment)
     fit(module, DataLoader(batches, batch_size=None), spec.steps, **options)
 
 

@@ -1,13 +1,14 @@
 """Every setting of a study. docs/config.md describes them."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from medpriv._spec import Count, Location, Names, Positive, Spec
 from medpriv.dpsgd.training import DpsgdSpec
-from medpriv.ensemble.codecs import CodecSpec, LowPassCodec
+from medpriv.ensemble.codecs.catalogue import CodecSpec
+from medpriv.ensemble.codecs.lowpass import LowPassSettings
 from medpriv.ensemble.teachers import TeacherSpec
 from medpriv.federation.messages import Trust
 from medpriv.privacy.ledger import Cap
@@ -40,12 +41,6 @@ class PrivacyConfig(Spec):
     lifetime_epsilon: Positive | None = None
     lifetime_delta: Positive | None = None
 
-    @model_validator(mode="after")
-    def _cap_has_ledgers(self) -> Self:
-        if self.cap() and self.ledgers is None:
-            raise ValueError("a lifetime cap needs standing ledgers: set privacy.ledgers")
-        return self
-
     def cap(self) -> Cap | None:
         cap = Cap(self.lifetime_epsilon, self.lifetime_delta)
         return None if cap == Cap() else cap
@@ -59,6 +54,20 @@ class ModelConfig(Spec):
     largest_component: bool = False
 
 
+class VotesConfig(Spec):
+    #: ``None`` votes on as many public scans as the noise allows.
+    scans: Count | None = None
+    snap: bool = True
+
+
+class PaintingConfig(Spec):
+    """Artificial lesions in public scans. Nothing here may be measured on private ones."""
+
+    pretraining_steps: NonNegativeInt = 600
+    contrast: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    radius_mm: tuple[Positive, Positive] = (8.0, 38.0)
+
+
 class RuntimeConfig(Spec):
     workers: Count | None = None
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
@@ -66,13 +75,15 @@ class RuntimeConfig(Spec):
 
 class StudyConfig(Spec):
     method: Literal["pate", "dpsgd", "nonprivate"] = "pate"
-    output: Location = Path("runs/study")
+    output: Annotated[Path, AfterValidator(Path.expanduser)] = Path("runs/study")
     control: bool = False
     seed: NonNegativeInt | None = Field(None, lt=2**63)
     data: DataConfig
     privacy: PrivacyConfig = PrivacyConfig()
     teachers: TeacherSpec = TeacherSpec()
-    codec: CodecSpec = LowPassCodec(kind="lowpass")
+    codec: CodecSpec = LowPassSettings(kind="lowpass")
+    votes: VotesConfig = VotesConfig()
+    painting: PaintingConfig | None = None
     dpsgd: DpsgdSpec = DpsgdSpec()
     model: ModelConfig = ModelConfig()
     runtime: RuntimeConfig = RuntimeConfig()

@@ -45,8 +45,9 @@ class Dpsgd:
         where = "one model on all patients" if self.pooled else "one model at each site"
         return Preview(
             stages=[
+                *context.pretraining_stage(),
                 f"Train {where} for {schedule.steps} private steps "
-                f"({self.settings.schedule} schedule, {schedule.budget.accounting} accounting)"
+                f"({self.settings.schedule} schedule, {schedule.budget.accounting} accounting)",
             ],
             sites=[
                 {
@@ -67,9 +68,8 @@ class Dpsgd:
         )
 
     def pins(self) -> dict[str, str]:
-        config = self.context.config
-        model = config.model.model_copy(update={"largest_component": False})
-        return {"dpsgd": config.dpsgd.digest(), "model": model.digest(), "seed": str(config.seed)}
+        recipe = self.context.recipe()
+        return {"dpsgd": self.context.config.dpsgd.digest(), "model, painting or seed": recipe}
 
     def ledger_names(self) -> list[str]:
         sites = [file_name(site) for site in self.sites]

@@ -23,7 +23,7 @@ class Ledgers:
         standing = None if config.control else config.privacy.ledgers
         self.standing = standing is not None
         self._folder = standing or folder.private / "ledgers"
-        self._cap = config.privacy.cap() if standing else None
+        self._cap = config.privacy.cap()
         self._run = folder
 
     def open(self, name: str) -> Ledger:
@@ -49,7 +49,11 @@ class Ledgers:
             raise MedprivError("privacy.epsilon or privacy.delta is above its lifetime cap.")
         else:
             state = "NEW, so it knows of no earlier spending"
-        return [f"Ledger {path.absolute()}: {state}."] if self.standing else []
+        return (
+            [f"Ledger {path.absolute()}: {state}."]
+            if self.standing or self._run.release.exists()
+            else []
+        )
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.ledger"

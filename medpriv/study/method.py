@@ -18,7 +18,7 @@ class Preview:
 
 @dataclass(frozen=True)
 class Product:
-    model: Segmenter
+    model: Segmenter | None
     statement: dict[str, Any]
 
 

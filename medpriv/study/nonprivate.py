@@ -12,7 +12,10 @@ class NonPrivate:
     def preview(self) -> Preview:
         steps = self.context.config.model.training.steps
         return Preview(
-            [f"Pool all sites' patients and train for {steps} steps"],
+            [
+                *self.context.pretraining_stage(),
+                f"Pool all sites' patients and train for {steps} steps",
+            ],
             notes=["No noise is added: the release will be marked NOT PRIVATE."],
         )
 

@@ -1,12 +1,10 @@
-"""A study from its config to its release."""
+"""A job from its config to its release."""
 
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from lightning.fabric.utilities.exceptions import MisconfigurationException
+from typing import Any, Protocol
 
 from medpriv._errors import MedprivError
 from medpriv._files import write_atomically, write_json
@@ -15,7 +13,7 @@ from medpriv.report.page import render_report
 from medpriv.segmentation.training import pick_device
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import dump_config
-from medpriv.study.context import Context
+from medpriv.study.context import Context, check_device
 from medpriv.study.dpsgd import Dpsgd
 from medpriv.study.method import Method, Preview, Product
 from medpriv.study.nonprivate import NonPrivate
@@ -35,6 +33,41 @@ _METHODS: dict[str, Callable[[Context], Method]] = {
 _SCORES_FORMAT = 1
 
 
+class Job(Protocol):
+    @property
+    def config(self) -> StudyConfig: ...
+
+    def prepare(
+        self, folder: RunFolder, scratch: Path, progress: Progress
+    ) -> tuple[Context, Method]:
+        """Check the device, the manifest and every file."""
+
+
+@dataclass(frozen=True)
+class Study:
+    config: StudyConfig
+
+    def prepare(
+        self, folder: RunFolder, scratch: Path, progress: Progress
+    ) -> tuple[Context, Method]:
+        config, data = self.config, self.config.data
+        check_device(config)
+        if (path := data.cases) is None:
+            assert data.phantoms is not None
+            # A real run keeps its phantoms; a dry run's go with its scratch folder.
+            place = folder.private if scratch == folder.scratch else scratch
+            path = write_phantoms(data.phantoms, place / "phantoms")
+        manifest = read_manifest(path, sequences=data.channels)
+        if not manifest.split("train"):
+            raise MedprivError(f"{path}: no row has split 'train', so there is nothing to learn.")
+        names = data.channels or manifest.sequences
+        count = check_cases(manifest.cases, len(names) or None, len(data.classes), progress)
+        channels = names or tuple(f"channel{index}" for index in range(count))
+        task = Task(channels=channels, classes=data.classes, spacing=data.spacing)
+        context = Context(config, manifest, task, folder, scratch, progress, home=folder)
+        return context, _METHODS[config.method](context)
+
+
 @dataclass(frozen=True)
 class Summary:
     folder: RunFolder
@@ -44,77 +77,53 @@ class Summary:
     has_private_scores: bool
 
 
-def preview_study(config: StudyConfig, progress: Progress = no_progress) -> Preview:
-    """Run every check, and describe the study. Nothing is spent, and no run folder is made."""
+def preview_job(job: Job, progress: Progress = no_progress) -> Preview:
+    """Run every check, and describe the job. Nothing is spent, and no run folder is made."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = RunFolder(config.output)
-        context = prepare(config, folder, Path(scratch), Path(scratch), progress)
-        return _checked_method(context)[1]
+        return _preview(*job.prepare(RunFolder(job.config.output), Path(scratch), progress))
 
 
-def run_study(
-    config: StudyConfig,
+def run_job(
+    job: Job,
     progress: Progress = no_progress,
     announce: Callable[[Preview], None] = lambda preview: None,
 ) -> Summary:
-    """Start or resume a study. ``announce`` is called when all checks have passed."""
-    folder = RunFolder(config.output)
+    """Start or resume a job. ``announce`` is called when all checks have passed."""
+    folder = RunFolder(job.config.output)
     with folder.locked():
-        context = prepare(config, folder, folder.scratch, folder.private / "phantoms", progress)
-        method, preview, pins = _checked_method(context)
-        announce(preview)
+        context, method = job.prepare(folder, folder.scratch, progress)
+        announce(_preview(context, method))
+        pins = context.pins() | method.pins()
         ledger_ids = {name: context.ledgers.open(name).id for name in method.ledger_names()}
-        write_atomically(folder.private / "config.yaml", dump_config(config))
+        write_atomically(folder.private / "config.yaml", dump_config(job.config))
         folder.start(pins, ledger_ids)
         return _publish(context, method.run())
 
 
-def prepare(
-    config: StudyConfig, folder: RunFolder, scratch: Path, phantoms: Path, progress: Progress
-) -> Context:
-    """Check the device, the manifest and every file."""
-    try:
-        pick_device(config.runtime.accelerator)
-    except (MisconfigurationException, RuntimeError) as error:
-        raise MedprivError(f"runtime.accelerator: {error}") from error
-    data = config.data
-    if data.cases is None:
-        assert data.phantoms is not None
-        path = write_phantoms(data.phantoms, phantoms)
-    else:
-        path = data.cases
-    manifest = read_manifest(path, sequences=data.channels)
-    if not manifest.split("train"):
-        raise MedprivError(f"{path}: no row has split 'train', so there is nothing to learn from.")
-    names = data.channels or manifest.sequences
-    count = check_cases(manifest.cases, len(names) or None, len(data.classes), progress)
-    channels = names or tuple(f"channel{index}" for index in range(count))
-    task = Task(channels=channels, classes=data.classes, spacing=data.spacing)
-    return Context(config, manifest, task, folder, scratch, progress)
-
-
-def _checked_method(context: Context) -> tuple[Method, Preview, dict[str, str]]:
-    method = _METHODS[context.config.method](context)
-    context.folder.check_pins(pins := context.pins() | method.pins())
+def _preview(context: Context, method: Method) -> Preview:
+    if context.folder.started:
+        context.folder.check_pins(context.pins() | method.pins())
     preview = method.preview()
     if context.config.control:
         preview.notes.append("This is a control: every patient's record is treated as empty.")
-    if context.config.data.test_is_public:
+    if context.config.data.test_is_public and context.manifest.split("test"):
         preview.notes.append(
             "data.test_is_public is on: the test rows' mean score will be released without noise."
         )
     if context.folder.started:
         preview.notes.append("This resumes an unfinished run. Nothing is spent twice.")
-    return method, preview, pins
+    return preview
 
 
 def _publish(context: Context, product: Product) -> Summary:
     config, folder = context.config, context.folder
     statement = product.statement | {"method": config.method, "control": config.control}
-    product.model.save(folder.draft / "model", statement)
-    product.model.to(pick_device(config.runtime.accelerator))
-    scores = score_study(context, product.model)
-    write_json(folder.private / "scores.json", {"format": _SCORES_FORMAT, **scores})
+    scores = {}
+    if product.model:
+        product.model.save(folder.draft / "model", statement)
+        product.model.to(pick_device(config.runtime.accelerator))
+        scores = score_study(context, product.model)
+        write_json(folder.private / "scores.json", {"format": _SCORES_FORMAT, **scores})
     public = {n: score["dice"] for n, score in scores.items() if config.data.test_is_public}
     write_json(folder.draft / "privacy.json", statement)
     write_atomically(folder.draft / "report.html", render_report(statement, public))

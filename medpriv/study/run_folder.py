@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +15,8 @@ FORMAT = 1
 
 
 class RunFolder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, finished: bool = False) -> None:
+        self._finished = finished
         self.root = root
         self.release = root / "release"
         self.private = root / "private"
@@ -33,7 +34,7 @@ class RunFolder:
 
     def inspect(self) -> None:
         """Refuse a finished run, and pick up the identity of an unfinished one."""
-        if self.release.exists():
+        if self.release.exists() and not self._finished:
             raise MedprivError(
                 f"{self.root} holds a finished run, which is never overwritten. Name another "
                 "folder with --output. Every new run on the same patients spends more privacy."
@@ -63,9 +64,12 @@ class RunFolder:
             shutil.rmtree(self.scratch, ignore_errors=True)
             lock.release()
 
+    def changed(self, pins: Mapping[str, str], names: Iterable[str]) -> list[str]:
+        return [name for name in names if pins.get(name) != (self._pins or {}).get(name)]
+
     def check_pins(self, pins: Mapping[str, str]) -> None:
         """Refuse to resume if anything that the spending rests on has changed."""
-        if changed := [name for name, old in (self._pins or {}).items() if pins.get(name) != old]:
+        if changed := self.changed(pins, self._pins or ()):
             raise MedprivError(
                 f"{self.root} holds an unfinished run, but these have changed since it began: "
                 f"{', '.join(changed)}. Restore them to resume ({self.private / 'config.yaml'} "

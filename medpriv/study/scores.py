@@ -14,15 +14,17 @@ from medpriv.volumes.scans import read_image, read_mask
 
 def score_study(context: Context, model: Segmenter) -> dict[str, dict[str, Any]]:
     """Score the model on ``test``, and released labels against public masks, where they exist."""
-    groups = {"test": _test_masks(context, model), "labels": _released_labels(context)}
-    scores = {
-        name: dice_by_patient(masks, len(context.task.classes)) for name, masks in groups.items()
-    }
+    test = dice_by_patient(_test_masks(context, model), len(context.task.classes))
+    scores = {"test": test, "labels": score_labels(context)}
     return {
         name: {"dice": fmean(patients.values()), "patients": patients}
         for name, patients in scores.items()
         if patients
     }
+
+
+def score_labels(context: Context) -> dict[str, float]:
+    return dice_by_patient(_released_labels(context), len(context.task.classes))
 
 
 def _test_masks(context: Context, model: Segmenter) -> Iterator[tuple[str, Array, Array]]:

@@ -1,15 +1,12 @@
 """Opening every file of a cohort before anything is trained or spent."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
-
-import numpy as np
 
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
 from medpriv.volumes.manifest import Case, raise_faults
-from medpriv.volumes.scans import read_image, read_mask
+from medpriv.volumes.scans import read_image, read_mask, voxel_hash
 
 
 def check_cases(
@@ -18,12 +15,12 @@ def check_cases(
     """Raise one error that lists the faulty files. Return the number of channels."""
     faults: list[str] = []
     counts: dict[Case, int] = {}
-    owners: dict[bytes, Case] = {}
+    owners: dict[str, Case] = {}
     for done, case in enumerate(cases, 1):
         try:
             values, grid = read_image(case.images, channels)
             counts[case] = values.shape[3]
-            voxels = hashlib.sha256(np.ascontiguousarray(grid.to_ras(values)).data).digest()
+            voxels = voxel_hash(values, grid)
             if (owner := owners.setdefault(voxels, case)).patient != case.patient:
                 faults.append(
                     f"{case.images[0]}: the same scan is filed under {owner.patient} and "

@@ -33,8 +33,15 @@ _GEOMETRY_FIELDS = (
 )
 
 
-def is_nifti_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+def find_nifti_files(folder: Path) -> list[Path]:
+    """Return the NIfTI files below a folder, except hidden ones."""
+    return [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.name.lower().endswith(_SUFFIXES)
+        and not file.is_dir()
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
 
 
 def nifti_stem(name: str) -> str:

@@ -1,5 +1,6 @@
 """From a case's files to the arrays that networks see. Only the scan's own statistics are used."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,6 +65,11 @@ def read_mask(path: Path, grid: Grid, classes: int) -> Array:
             f"{classes}. List one name for each label from 1 up."
         )
     return labels.astype(np.uint8)
+
+
+def voxel_hash(values: Array, grid: Grid) -> str:
+    """Recognise a volume under another name, number type or axis order."""
+    return hashlib.sha256(np.ascontiguousarray(grid.to_ras(values)).data).hexdigest()
 
 
 def prepare_image(values: Array, grid: Grid, task: Task) -> torch.Tensor:

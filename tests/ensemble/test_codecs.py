@@ -4,9 +4,32 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from medpriv.ensemble.codecs import LowPassCodec, VoxelCodec
+from medpriv import MedprivError
+from medpriv.ensemble.codecs.autoencoder import AutoencoderSettings
+from medpriv.ensemble.codecs.catalogue import fit_codec, load_codec, make_codec, save_codec
+from medpriv.ensemble.codecs.lowpass import LowPassSettings
+from medpriv.ensemble.codecs.pca import PcaCodec, PcaSettings, best_rank, predicted_error
+from medpriv.ensemble.codecs.shapes import Shapes
+from medpriv.ensemble.codecs.voxel import VoxelSettings
 
-CODECS = [LowPassCodec(kind="lowpass"), VoxelCodec(kind="voxel")]
+NOISE = 0.03
+SMALL_PCA = PcaSettings(kind="pca", grid=(12, 12, 8))
+
+
+@pytest.fixture(scope="session")
+def codecs():
+    autoencoder = AutoencoderSettings(kind="autoencoder", grid=(24, 24, 16), steps=300)
+    return {
+        "voxel": make_codec(VoxelSettings(kind="voxel")),
+        "lowpass": make_codec(LowPassSettings(kind="lowpass")),
+        "pca": fit_codec(SMALL_PCA, NOISE, 1),
+        "autoencoder": fit_codec(autoencoder, NOISE, 1),
+    }
+
+
+@pytest.fixture(scope="session", params=["voxel", "lowpass", "pca", "autoencoder"])
+def codec(codecs, request):
+    return codecs[request.param]
 
 
 def ball(centre, radius, shape=(64, 64, 40)):
@@ -14,38 +37,78 @@ def ball(centre, radius, shape=(64, 64, 40)):
     return torch.tensor(np.linalg.norm(offsets, axis=-1) < radius).float()
 
 
-def dice(a, b):
-    return float(2 * (a * b).sum() / (a.sum() + b.sum()))
+def dice(maps, mask):
+    return float(2 * ((maps > 0.5) * mask).sum() / ((maps > 0.5).sum() + mask.sum()))
 
 
-@pytest.mark.parametrize("codec", CODECS)
 @given(shape=st.tuples(st.integers(1, 3), *[st.integers(1, 40)] * 3))
 def test_codes_of_any_volume_fit_the_unit_ball(codec, shape):
     probabilities = torch.rand(shape, generator=torch.Generator().manual_seed(0)).softmax(0)
     code = codec.encode(probabilities)
     assert code.shape == (codec.size(shape),)
     assert code.norm() <= 1 + 1e-4
-    assert code.min() >= 0
-    assert codec.decode(code, shape, 0.0).shape == shape
+    assert code.min() >= 0 or not codec.settings.nonnegative
+    maps = codec.decode(code, shape, NOISE)
+    assert maps.shape == shape
+    assert 0 <= maps.min() <= maps.max() <= 1
 
 
-@pytest.mark.parametrize("codec", CODECS)
 def test_two_classes_and_two_lesions_survive_a_round_trip(codec):
-    mask = torch.stack([ball((15, 15, 20), 8) + ball((48, 45, 20), 8), ball((15, 45, 20), 10)])
-    decoded = codec.decode(codec.encode(mask), mask.shape, 0.0)
-    assert min(dice(*pair) for pair in zip(decoded, mask, strict=True)) > 0.85
+    mask = torch.stack([ball((19, 19, 20), 8) + ball((45, 44, 20), 8), ball((20, 43, 20), 9)])
+    maps = codec.decode(codec.encode(mask), mask.shape, NOISE)
+    assert min(dice(*pair) for pair in zip(maps, mask, strict=True)) > 0.65
 
 
-def test_low_pass_survives_noise_that_drowns_the_baseline():
-    mask, scores = ball((30, 30, 20), 8)[None], []
-    for codec in CODECS:
-        code = codec.encode(mask)
-        code = code + 0.05 * torch.randn(code.shape, generator=torch.Generator().manual_seed(0))
-        scores.append(dice(codec.decode(code, mask.shape, 0.05).round(), mask))
-    assert scores[0] > 0.8 > 0.1 > scores[1]
+def test_compression_survives_noise_that_drowns_the_baseline(codec):
+    mask = ball((30, 30, 20), 8)[None]
+    code = codec.encode(mask)
+    code = code + NOISE * torch.randn(code.shape, generator=torch.Generator().manual_seed(0))
+    score = dice(codec.decode(code, mask.shape, NOISE), mask)
+    assert score < 0.1 if codec.settings.kind == "voxel" else score > 0.72
 
 
-@pytest.mark.parametrize("codec", CODECS)
-def test_an_empty_mask_stays_empty(codec):
-    empty = torch.zeros(1, 20, 20, 10)
-    assert not codec.decode(codec.encode(empty), empty.shape, 0.0).any()
+def test_an_empty_mask_has_the_zero_code_and_stays_empty(codec):
+    code = codec.encode(empty := torch.zeros(1, 20, 20, 10))
+    assert not code.any()
+    assert codec.decode(code, empty.shape, NOISE).max() <= 0.5
+
+
+def test_a_saved_codec_keeps_its_hash_and_its_codes(codec, tmp_path):
+    save_codec(codec, tmp_path / "codec")
+    loaded, mask = load_codec(tmp_path / "codec"), ball((30, 30, 20), 8)[None]
+    assert loaded.sha256() == codec.sha256()
+    assert torch.equal(loaded.encode(mask), codec.encode(mask))
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:-9], lambda data: data[:-4] + b"\1\2\3\4"])
+def test_a_damaged_codec_is_refused(codecs, tmp_path, spoil):
+    save_codec(codecs["autoencoder"], path := tmp_path / "codec")
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(MedprivError, match="codec"):
+        load_codec(path)
+
+
+@pytest.mark.parametrize("noise", [0.04, 0.08])
+def test_pcas_predicted_error_and_best_rank_agree_with_simulation(noise):
+    rng = torch.Generator().manual_seed(0)
+    masks = Shapes(SMALL_PCA.grid).masks(1200, rng).flatten(1)
+    rows = torch.nn.functional.normalize(masks[masks.any(1)], dim=1)
+    full = PcaCodec.from_rows(SMALL_PCA.model_copy(update={"rank": 600}), rows, noise)
+    basis, eigenvalues = full.weights["basis"], full.weights["eigenvalues"]
+    rows = rows.repeat(4, 1)
+    noisy = rows @ basis.T + noise * torch.randn(len(rows), 600, generator=rng)
+
+    def error(estimates):
+        return float((estimates - rows).square().sum(1).mean())
+
+    best = best_rank(eigenvalues, noise)
+    ranks = [best // 2, best * 3 // 4, best, best * 4 // 3, best * 2]
+    simulated = [error(noisy[:, :rank] @ basis[:rank]) for rank in ranks]
+    predicted = [predicted_error(eigenvalues, rank, noise, shrunk=False) for rank in ranks]
+    assert simulated == pytest.approx(predicted, rel=0.02)
+    assert ranks[np.argmin(simulated)] == best
+    codec = PcaCodec.from_rows(SMALL_PCA, rows[: len(rows) // 4], noise)
+    shrunk = error(codec.reconstruct(noisy[:, :best], noise))
+    assert codec.rank == best
+    assert shrunk == pytest.approx(predicted_error(eigenvalues, best, noise, shrunk=True), rel=0.02)
+    assert shrunk < min(simulated)

@@ -29,7 +29,8 @@ def refused(config, tmp_path, capsys, monkeypatch):
         ("--privacy.epsilon", "privacy.epsilon: expected a number"),
         ("--privacy.delta 0.17", "1/patients (1/6)"),
         (f"--privacy.delta {1 / 6}", "1/patients (1/6)"),
-        ("--privacy.lifetime_epsilon 9", "needs standing ledgers"),
+        ("--privacy.lifetime_epsilon 7", "above its lifetime cap"),
+        ("--painting.contrast {t9:\t[0,1]}", "t9, which is not a channel"),
         ("--data.cases nowhere.csv", "nowhere.csv: cannot read"),
         ("--data.channels [a]", "2 channel(s) where 1 are expected"),
         ("--model.network.patch [25,24]", "multiple of 2"),
@@ -41,7 +42,7 @@ def refused(config, tmp_path, capsys, monkeypatch):
     ],
 )
 def test_bad_settings(refused, overrides, message):
-    assert message in refused(*overrides.split())
+    assert message in refused(*overrides.replace(" ", "|").replace("\t", " ").split("|"))
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,19 @@
 """The baseline: no compression."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 
-from medpriv._spec import Spec
+from medpriv.ensemble.codecs.base import Codec, CodecSettings
 
 
-class VoxelCodec(Spec):
-    """Each voxel's class probabilities have length at most 1, so dividing by √voxels fits."""
-
+class VoxelSettings(CodecSettings):
     kind: Literal["voxel"]
-    nonnegative: ClassVar[bool] = True
+
+
+class VoxelCodec(Codec):
+    """Each voxel's class probabilities have length at most 1, so dividing by √voxels fits."""
 
     def size(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape)

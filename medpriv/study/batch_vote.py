@@ -1,0 +1,91 @@
+"""Labelling more public scans with a finished study's teachers, at a further cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv._progress import Progress
+from medpriv.segmentation.labelling import find_jobs
+from medpriv.segmentation.model import load_model
+from medpriv.study.config import StudyConfig
+from medpriv.study.config_file import load_config
+from medpriv.study.context import Context, check_device
+from medpriv.study.method import Method, Preview, Product
+from medpriv.study.run_folder import RunFolder
+from medpriv.study.vote import Vote
+from medpriv.volumes.checks import check_cases
+from medpriv.volumes.manifest import Case, read_manifest
+
+# What the teachers were made from. The new vote has its own budget and scans.
+_TEACHER_PINS = (
+    "method",
+    "control",
+    "classes, channels or spacing",
+    "the patient list or their files",
+)
+
+
+@dataclass(frozen=True)
+class BatchVote:
+    """A job with a run folder of its own, and the study's teachers and ledgers."""
+
+    home: RunFolder
+    config: StudyConfig
+    inputs: Sequence[Path]
+
+    @classmethod
+    def of(cls, run: Path, inputs: Sequence[Path], overrides: dict[str, object]) -> "BatchVote":
+        if not (run / "release").is_dir() or not (run / "private/run.json").is_file():
+            raise MedprivError(f"{run}: not a finished run with its private/ folder.")
+        config = load_config(run / "private/config.yaml", overrides)
+        if config.method != "pate":
+            raise MedprivError(f"{run}: only a PATE run has teachers. Use medpriv label instead.")
+        return cls(RunFolder(run, finished=True), config, inputs)
+
+    def prepare(
+        self, folder: RunFolder, scratch: Path, progress: Progress
+    ) -> tuple[Context, Method]:
+        config, task = self.config, load_model(self.home.release / "model").spec.task
+        check_device(config)
+        path = config.data.cases or self.home.private / "phantoms/cases.csv"
+        manifest = read_manifest(path, sequences=config.data.channels)
+        context = Context(config, manifest, task, folder, scratch, progress, self.home)
+        jobs = find_jobs(self.inputs, folder.release, task.channels)
+        new = [Case("the new public scans", "", "public", job.images, None) for job in jobs]
+        # Checking them together refuses a protected scan among the new ones.
+        cases = (*context.protected_cases(), *new)
+        check_cases(cases, len(task.channels), len(task.classes), progress)
+        context = replace(
+            context, manifest=replace(manifest, cases=(*manifest.split("train"), *new))
+        )
+        if self.home.changed(context.pins(), _TEACHER_PINS):
+            raise MedprivError(
+                f"{path}: the patients or their files are not those of {self.home.root}."
+            )
+        names = [job.mask.relative_to(folder.release) for job in jobs]
+        return context, _VoteOnly(context, Vote(context, names))
+
+
+@dataclass(frozen=True)
+class _VoteOnly:
+    context: Context
+    vote: Vote
+
+    def preview(self) -> Preview:
+        preview = self.vote.preview()
+        preview.notes.append(
+            "The scans must be public: their labels are not protected against them."
+        )
+        return preview
+
+    def pins(self) -> dict[str, str]:
+        return self.vote.pins() | {"the study": self.context.home.study}
+
+    def ledger_names(self) -> list[str]:
+        return self.vote.ledger_names()
+
+    def run(self) -> Product:
+        result = self.vote.run()
+        self.vote.label_the_rest(load_model(self.context.home.release / "model"))
+        return Product(None, result.statement)
