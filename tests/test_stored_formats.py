@@ -1,0 +1,63 @@
+"""What a release stored must open in every later one. The fixtures are never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from medpriv import MedprivError
+from medpriv.ensemble.codecs.catalogue import load_codec
+from medpriv.ensemble.teachers import Teacher
+from medpriv.privacy.ledger import Ledger
+from medpriv.segmentation.model import load_model
+from medpriv.volumes.nifti import read_nifti
+from tests.dpsgd.support import Module, loader, privacy, releases, trainer
+from tests.helpers import ROOT, files_below, medpriv, read_statement, train
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format1", tmp_path / "stored"))
+
+
+def test_an_unfinished_run_resumes_with_its_votes_teachers_and_student(monkeypatch):
+    monkeypatch.setattr(Teacher, "train", None)
+    assert train("unfinished/private/config.yaml", "unfinished") == 0
+    assert read_statement(Path("unfinished")).items() >= read_statement(Path()).items()
+    for name in files_below(Path("release/labels")):
+        labels = (read_nifti(Path(run, "release/labels", name))[0] for run in (".", "unfinished"))
+        assert np.array_equal(*labels)
+    image = torch.ones(2, 16, 16, 2)
+    models = (load_model(Path(run, "release/model")) for run in (".", "unfinished"))
+    assert torch.equal(*(model.probabilities(image) for model in models))
+    more = ["--input", "cohort/images/public", "--output", "more", "--epsilon", 1]
+    assert medpriv("vote", "--run", "unfinished", *more) == 0
+
+
+@pytest.mark.parametrize("model", ["release/model", "ensemble"])
+def test_models_label(model):
+    assert medpriv("label", "--model", model, "--input", "cohort/images", "--output", "out") == 0
+    assert files_below(Path("out")) == files_below(Path("cohort/images"))
+
+
+def test_the_codec_keeps_its_hash():
+    codec = load_codec(Path("release/codec.safetensors"))
+    assert codec.sha256() == read_statement(Path())["codec"]["sha256"]
+    assert codec.encode(torch.ones(1, 8, 8, 4)).norm() == pytest.approx(1)
+
+
+def test_the_callbacks_checkpoint_resumes_its_run():
+    (run,) = Ledger(Path("callback.ledger")).runs()
+    assert (run.budget.epsilon, len(run.events)) == (8, 3)
+    trainer(callback := privacy(schedule="pur")).fit(Module(), loader(), ckpt_path="callback.ckpt")
+    assert (callback.statement()["epsilon"], releases(callback)) == (8, 6)
+
+
+def test_a_newer_format_is_refused_with_the_remedy():
+    path = Path("release/model/model.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    with pytest.raises(MedprivError, match="Upgrade medpriv"):
+        load_model(path.parent)
