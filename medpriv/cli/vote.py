@@ -20,6 +20,8 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     add("--epsilon", type=float, required=True, help="what to spend on top of earlier runs")
     add("--delta", type=float, help="likewise; by default the run's delta")
     add("--scans", type=int, help="how many to vote on; by default as many as the noise allows")
+    add("--cases", type=Path, help="the study's manifest, if it has moved")
+    add("--workers", type=int, help="processes that vote")
     add("--dry-run", action="store_true", help="check everything and show the cost; spend nothing")
     parser.set_defaults(run=run)
 
@@ -32,7 +34,12 @@ def run(options: Namespace) -> int:
         "output": options.output,
         "privacy.epsilon": options.epsilon,
         "votes.scans": options.scans,
-        **({} if options.delta is None else {"privacy.delta": options.delta}),
     }
+    optional = {
+        "privacy.delta": options.delta,
+        "data.cases": options.cases,
+        "runtime.workers": options.workers,
+    }
+    overrides |= {key: value for key, value in optional.items() if value is not None}
     execute(BatchVote.of(options.study, options.input, overrides), dry_run=options.dry_run)
     return 0

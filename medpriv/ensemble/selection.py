@@ -8,13 +8,13 @@ from medpriv.volumes.geometry import resize
 
 _THUMBNAIL = (12, 12, 8)
 # With more noise on the mean code, the highest bump is too often not the lesion.
-_MOST_NOISE = 0.13
+MOST_NOISE = 0.13
 _FEWEST = 3  # So that one wrong label is outvoted in the student.
 
 
 def affordable_scans(available: int, noise_for_one: float) -> int:
     """Noise grows with the square root of the number of scans. Return how many keep it low."""
-    return min(available, max(_FEWEST, int((_MOST_NOISE / noise_for_one) ** 2)))
+    return min(available, max(_FEWEST, int((MOST_NOISE / noise_for_one) ** 2)))
 
 
 def representative_scans(images: Iterable[torch.Tensor], count: int) -> list[int]:

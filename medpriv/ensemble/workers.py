@@ -53,7 +53,7 @@ class Workers:
         except BrokenProcessPool as error:
             raise MedprivError(
                 "A worker process died, perhaps for lack of memory. Run the command again to "
-                "resume, with a lower --runtime.workers."
+                "resume, with fewer workers."
             ) from error
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress
+from medpriv.ensemble.codecs.base import FittedSettings
 from medpriv.segmentation.labelling import find_jobs
 from medpriv.segmentation.model import load_model
+from medpriv.study.codec_source import FILE_NAME
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import load_config
 from medpriv.study.context import Context, check_device
@@ -36,11 +38,17 @@ class BatchVote:
 
     @classmethod
     def of(cls, run: Path, inputs: Sequence[Path], overrides: dict[str, object]) -> "BatchVote":
-        if not (run / "release").is_dir() or not (run / "private/run.json").is_file():
-            raise MedprivError(f"{run}: not a finished run with its private/ folder.")
+        if not (run / "release/model").is_dir() or not (run / "private/run.json").is_file():
+            raise MedprivError(f"{run}: name a finished study, with release/model and private/.")
         config = load_config(run / "private/config.yaml", overrides)
         if config.method != "pate":
             raise MedprivError(f"{run}: only a PATE run has teachers. Use medpriv label instead.")
+        if config.output.resolve().is_relative_to(run.resolve()):
+            raise MedprivError(f"{config.output}: put --output outside the study's folder.")
+        if isinstance(config.codec, FittedSettings) and (config.codec.masks or config.codec.file):
+            # Those files may be gone by now. Any other codec is refitted to the new noise.
+            source = {"masks": None, "file": (run / "release" / FILE_NAME).absolute()}
+            config = config.model_copy(update={"codec": config.codec.model_copy(update=source)})
         return cls(RunFolder(run, finished=True), config, inputs)
 
     def prepare(
@@ -51,11 +59,14 @@ class BatchVote:
         path = config.data.cases or self.home.private / "phantoms/cases.csv"
         manifest = read_manifest(path, sequences=config.data.channels)
         context = Context(config, manifest, task, folder, scratch, progress, self.home)
+        for source in (path for path in self.inputs if path.suffix.lower() == ".csv"):
+            listed = read_manifest(source, sequences=task.channels, study=False)
+            context.require_public(source, listed.cases)
         jobs = find_jobs(self.inputs, folder.release, task.channels)
         new = [Case("the new public scans", "", "public", job.images, None) for job in jobs]
         # Checking them together refuses a protected scan among the new ones.
         cases = (*context.protected_cases(), *new)
-        check_cases(cases, len(task.channels), len(task.classes), progress)
+        check_cases(cases, len(task.channels), len(task.classes), progress, task.spacing)
         context = replace(
             context, manifest=replace(manifest, cases=(*manifest.split("train"), *new))
         )

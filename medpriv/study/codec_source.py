@@ -54,7 +54,7 @@ def public_masks(context: Context) -> Iterator[torch.Tensor]:
         assert case.mask is not None
         protected[_outline_hash(*_read(case.mask, classes))] = case
     found = False
-    for path in _mask_files(settings.masks):
+    for path in _mask_files(context, settings.masks):
         labels, grid = _read(path, classes)
         if not labels.any():
             continue
@@ -69,15 +69,11 @@ def public_masks(context: Context) -> Iterator[torch.Tensor]:
         raise MedprivError(f"{settings.masks}: no mask here has any labelled voxel.")
 
 
-def _mask_files(source: Path) -> list[Path]:
+def _mask_files(context: Context, source: Path) -> list[Path]:
     if source.suffix.lower() != ".csv":
         return find_nifti_files(source) if source.is_dir() else [source]
-    cases = read_manifest(source).cases
-    if private := [case for case in cases if case.split != "public"]:
-        raise MedprivError(
-            f"{source}: {private[0].patient} is a {private[0].split} row. A codec is shared with "
-            "everyone, so name a manifest with only public rows."
-        )
+    cases = read_manifest(source, study=False).cases
+    context.require_public(source, cases)
     return [case.mask for case in cases if case.mask]
 
 

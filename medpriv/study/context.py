@@ -65,6 +65,17 @@ class Context:
         test = [] if self.config.data.test_is_public else self.manifest.split("test")
         return [*self.manifest.split("train"), *test]
 
+    def require_public(self, source: Path, cases: Sequence[Case]) -> None:
+        """Refuse another manifest's rows if they, or their patients, are protected."""
+        protected = {case.patient.casefold(): case.split for case in self.protected_cases()}
+        open_splits = ("", "public", *["test"] * self.config.data.test_is_public)
+        for case in cases:
+            if (split := protected.get(case.patient.casefold(), case.split)) not in open_splits:
+                raise MedprivError(
+                    f"{source}: {case.patient or case.images[0]} has a {split} row, and only "
+                    "public data may be used here. Remove that row."
+                )
+
     @cached_property
     def public(self) -> list[Public]:
         return prepare_public(self.manifest.split("public"), self.task, self.scratch)

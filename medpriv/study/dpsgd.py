@@ -92,6 +92,7 @@ class Dpsgd:
     def _run_pooled(self) -> Product:
         context, patients = self.context, self.cohorts["pooled"]
         run, ledgers = context.folder.study, [context.ledgers.open(n) for n in self.ledger_names()]
+        _ = context.starting_weights  # Public work goes first, so its failure costs nothing.
         # Standing ledgers are kept per site, and each site's patients pay for a pooled run.
         accounts = [
             each.account(run, self.schedule.budget, f"Pooled {PURPOSE}") for each in ledgers[1:]

@@ -61,7 +61,9 @@ class Study:
         if not manifest.split("train"):
             raise MedprivError(f"{path}: no row has split 'train', so there is nothing to learn.")
         names = data.channels or manifest.sequences
-        count = check_cases(manifest.cases, len(names) or None, len(data.classes), progress)
+        count = check_cases(
+            manifest.cases, len(names) or None, len(data.classes), progress, data.spacing
+        )
         channels = names or tuple(f"channel{index}" for index in range(count))
         task = Task(channels=channels, classes=data.classes, spacing=data.spacing)
         context = Context(config, manifest, task, folder, scratch, progress, home=folder)

@@ -12,7 +12,7 @@ from medpriv._errors import MedprivError
 from medpriv._spec import digest
 from medpriv.ensemble.codecs.base import Codec, FittedSettings
 from medpriv.ensemble.codecs.catalogue import make_codec, save_codec
-from medpriv.ensemble.selection import affordable_scans, representative_scans
+from medpriv.ensemble.selection import MOST_NOISE, affordable_scans, representative_scans
 from medpriv.ensemble.snapping import snap_to_scan, strongest_lesion, to_rough_labels
 from medpriv.ensemble.voting import VotePlan, noise_on_mean, plan_vote
 from medpriv.ensemble.workers import Workers
@@ -31,6 +31,11 @@ from medpriv.volumes.manifest import mask_names
 from medpriv.volumes.nifti import write_nifti
 from medpriv.volumes.scans import one_hot, read_image, restore_mask
 from medpriv.volumes.store import StoredScan
+
+_NOISY_NOTE = (
+    "Warning: at this noise many labels will be empty or wrong. More patients, a larger epsilon "
+    "or fewer scans would lower it."
+)
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,7 @@ class Vote:
             notes=[
                 *notes,
                 f"Noise on each number of the mean code: {self.noise:.3g} (a code's length is 1).",
+                *[_NOISY_NOTE] * (self.noise > MOST_NOISE),
                 *codec.describe(self.noise, len(context.task.classes)),
             ],
         )

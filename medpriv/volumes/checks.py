@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
 from medpriv.volumes.manifest import Case, raise_faults
-from medpriv.volumes.scans import read_image, read_mask, voxel_hash
+from medpriv.volumes.scans import Spacing, read_image, read_mask, voxel_hash, working_shape
 
 
 def check_cases(
-    cases: Sequence[Case], channels: int | None, classes: int, progress: Progress = no_progress
+    cases: Sequence[Case],
+    channels: int | None,
+    classes: int,
+    progress: Progress = no_progress,
+    spacing: Spacing = (None, None, None),
 ) -> int:
     """Raise one error that lists the faulty files. Return the number of channels."""
     faults: list[str] = []
@@ -19,6 +23,7 @@ def check_cases(
     for done, case in enumerate(cases, 1):
         try:
             values, grid = read_image(case.images, channels)
+            working_shape(grid, spacing)
             counts[case] = values.shape[3]
             voxels = voxel_hash(values, grid)
             if (owner := owners.setdefault(voxels, case)).patient != case.patient:

@@ -75,12 +75,12 @@ def voxel_hash(values: Array, grid: Grid) -> str:
 def prepare_image(values: Array, grid: Grid, task: Task) -> torch.Tensor:
     """Return normalised (channels, right, anterior, superior) values at the task's spacing."""
     channels = np.stack([normalise(channel) for channel in np.moveaxis(grid.to_ras(values), 3, 0)])
-    return resize(torch.from_numpy(channels), working_shape(grid, task))
+    return resize(torch.from_numpy(channels), working_shape(grid, task.spacing))
 
 
 def prepare_mask(labels: Array, grid: Grid, task: Task) -> torch.Tensor:
     mask = torch.from_numpy(grid.to_ras(labels).copy())
-    if mask.shape == (shape := working_shape(grid, task)):
+    if mask.shape == (shape := working_shape(grid, task.spacing)):
         return mask
     return to_labels(resize(one_hot(mask, len(task.classes)), shape))
 
@@ -90,13 +90,13 @@ def restore_mask(probabilities: torch.Tensor, grid: Grid) -> Array:
     return grid.from_ras(to_labels(resize(probabilities, grid.ras_shape)).numpy())
 
 
-def working_shape(grid: Grid, task: Task) -> tuple[int, ...]:
+def working_shape(grid: Grid, spacing: Spacing) -> tuple[int, ...]:
     shape = tuple(
         length if target is None else max(1, round(length * own / target))
-        for length, own, target in zip(grid.ras_shape, grid.ras_spacing, task.spacing, strict=True)
+        for length, own, target in zip(grid.ras_shape, grid.ras_spacing, spacing, strict=True)
     )
     if math.prod(shape) > MAX_VALUES:
-        raise MedprivError(f"At spacing {task.spacing} mm, a scan would have {shape} voxels.")
+        raise MedprivError(f"At spacing {spacing} mm, a scan would have {shape} voxels.")
     return shape
 
 

@@ -5,7 +5,15 @@ import pytest
 
 from medpriv.ensemble.teachers import Teacher
 from medpriv.privacy.ledger import Ledger
-from tests.helpers import files_below, independent_epsilon, medpriv, read_statement, train
+from tests.helpers import (
+    files_below,
+    independent_epsilon,
+    medpriv,
+    read_rows,
+    read_statement,
+    train,
+    write_rows,
+)
 
 AUTOENCODER = ("--codec.kind", "autoencoder", "--codec.steps", 3, "--codec.grid", "[8,8,4]")
 PCA = ("--codec.kind", "pca", "--codec.grid", "[6,6,4]")
@@ -93,3 +101,16 @@ def test_a_later_vote_refuses_a_private_scan(vote, cohort, tmp_path, capsys):
     scan = shutil.copy(min((cohort.parent / "images/train").iterdir()), tmp_path / "new.nii.gz")
     assert vote("more", "--epsilon", 2, scans=scan) == 2
     assert "filed under phantom0000" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "change", [{"patient": "PHANTOM0000"}, {"patient": "new", "split": "train"}]
+)
+def test_a_manifest_of_protected_patients_is_not_public(
+    vote, config, cohort, tmp_path, capsys, change
+):
+    manifest = write_rows(tmp_path / "more.csv", [read_rows(cohort)[-1] | change])
+    assert vote("more", "--epsilon", 2, scans=manifest) == 2
+    assert train(config, tmp_path / "run", *AUTOENCODER, "--codec.masks", manifest) == 2
+    assert capsys.readouterr().err.count("has a train row") == 2
+    assert vote("study/release/more", "--epsilon", 2) == 2

@@ -144,7 +144,9 @@ class _ThroughTheVote(LightningModule):
         masks, votes = batch
         codes = self.network.encode(votes.flatten(0, 1)).unflatten(0, votes.shape[:2]).mean(1)
         codes, masks = codes.repeat(_DRAWS, 1, 1, 1), masks.repeat(_DRAWS, 1, 1, 1)
-        logits = self.network.decode(codes + self.noise * torch.randn_like(codes), self.noise)
+        logits = self.network.decode(
+            codes + self.noise * torch.randn(codes.shape).to(codes), self.noise
+        )
         found, truth = logits.sigmoid().flatten(1), masks.flatten(1)
         dice = (2 * (found * truth).sum(1) + 1) / (found.sum(1) + truth.sum(1) + 1)
         return 1 - dice.mean() + 5 * functional.binary_cross_entropy_with_logits(logits, masks)

@@ -4,9 +4,10 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
+from pydantic import model_validator
 from safetensors.torch import save
 
 from medpriv._spec import Location, Spec, digest
@@ -29,6 +30,12 @@ class FittedSettings(CodecSettings):
     masks: Location | None = None
     #: A codec fitted earlier, to use as it is.
     file: Location | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.masks and self.file:
+            raise ValueError("give either file or masks, not both")
+        return self
 
 
 @dataclass(frozen=True)
