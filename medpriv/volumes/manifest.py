@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -75,7 +76,9 @@ def read_manifest(path: Path, *, sequences: Sequence[str] = (), study: bool = Tr
             faults.append(f"{where}: a {split} row needs a mask.")
         images = tuple(_locate(path, row[name]) for name in columns)
         mask = _locate(path, row["mask"]) if row["mask"] else None
-        cases.append(Case(row["patient"], row["site"], split, images, mask))
+        # An accent can be stored in two ways, which must not make two people of one.
+        patient, site = (unicodedata.normalize("NFC", row[name]) for name in ("patient", "site"))
+        cases.append(Case(patient, site, split, images, mask))
     if not cases:
         faults.append(f"{path}: no rows below the header.")
     raise_faults(faults or ([f"{path}: {f}" for f in _identity_faults(cases)] if study else []))

@@ -28,6 +28,11 @@ def test_a_spreadsheets_habits_change_nothing(tmp_path):
     assert read(tmp_path, saved) == read(tmp_path, HEADER + "1,A,train,x/a,m")
 
 
+def test_an_accent_stored_in_two_ways_is_one_person(tmp_path):
+    manifest = read(tmp_path, HEADER + "Ren\u00e9,A,train,a,m\nRene\u0301,A,train,b,m")
+    assert list(manifest.sites()["A"]) == ["Ren\u00e9"]
+
+
 def test_sequence_columns_follow_the_order_asked_for(tmp_path):
     text = "patient,site,split,image_t2,image_t1,mask\n1,A,train,two,one,m"
     images = read(tmp_path, text, sequences=["T1", "T2"]).cases[0].images
