@@ -9,14 +9,25 @@ from typing import TYPE_CHECKING, Any
 from medpriv._errors import BudgetError, MedprivError
 
 if TYPE_CHECKING:
+    from medpriv.clustering.estimator import LabelClustering
     from medpriv.dpsgd.callback import DifferentialPrivacy
     from medpriv.dpsgd.refusals import replace_batch_norm
 
 __version__ = "0.1.0"
-__all__ = ["BudgetError", "DifferentialPrivacy", "MedprivError", "replace_batch_norm"]
+__all__ = [
+    "BudgetError",
+    "DifferentialPrivacy",
+    "LabelClustering",
+    "MedprivError",
+    "replace_batch_norm",
+]
 
 # Imported on first use, because PyTorch takes seconds to load and the command's help needs none.
-_HOMES = {"DifferentialPrivacy": "dpsgd.callback", "replace_batch_norm": "dpsgd.refusals"}
+_HOMES = {
+    "LabelClustering": "clustering.estimator",
+    "DifferentialPrivacy": "dpsgd.callback",
+    "replace_batch_norm": "dpsgd.refusals",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -34,9 +34,13 @@ def files_below(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
+def read_csv(path):
+    return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
+
+
 def read_rows(manifest):
     """Return a manifest's rows with absolute paths."""
-    rows = csv.DictReader(manifest.read_text().splitlines())
+    rows = read_csv(manifest)
     return [row | {k: str(manifest.parent / row[k]) for k in ("image", "mask")} for row in rows]
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from medpriv import MedprivError
+from medpriv import LabelClustering, MedprivError
 from medpriv.ensemble.codecs.catalogue import load_codec
 from medpriv.ensemble.teachers import Teacher
 from medpriv.privacy.ledger import Ledger
 from medpriv.segmentation.model import load_model
 from medpriv.volumes.nifti import read_nifti
+from tests.clustering.support import dice, masks
 from tests.dpsgd.support import Module, loader, privacy, releases, trainer
 from tests.helpers import ROOT, files_below, medpriv, read_statement, train
 
@@ -61,3 +62,10 @@ def test_a_newer_format_is_refused_with_the_remedy():
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     with pytest.raises(MedprivError, match="Upgrade medpriv"):
         load_model(path.parent)
+
+
+def test_the_clustering_model_labels_new_masks():
+    truth, reports = masks(5)
+    model = LabelClustering.load("clustering.json")
+    drawn = model.predict(reports)[:, model.preferences_[:2].argmax(1)] > 0.5
+    assert model.client_names[0] == "R0" and dice(drawn, truth) > 0.95

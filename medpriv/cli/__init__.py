@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from medpriv import __version__
 from medpriv._errors import MedprivError
-from medpriv.cli import label, train, vote
+from medpriv.cli import cluster, label, train, vote
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,8 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, label, vote):
-        command.register(commands.add_parser)
+    for command in (train, label, vote, cluster):
+        command.register(partial(commands.add_parser, allow_abbrev=False))
     options, rest = parser.parse_known_args(arguments)
     if rest and "overrides" not in options:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -13,7 +13,6 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
         "label",
         help="segment scans with a released model",
         description="Write a mask for each scan, on that scan's own grid. No budget is spent.",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "--model",

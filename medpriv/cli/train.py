@@ -15,7 +15,6 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
         description="Run a study, or resume it after an interruption.",
         epilog="Any setting can be overridden, for example: --data.cases cases.csv "
         "--output runs/a --privacy.epsilon 4. docs/config.md lists them all.",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "--config", type=Path, required=True, help="a YAML file, or a stock config such as demo"

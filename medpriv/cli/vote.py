@@ -11,7 +11,6 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
         help="label more public scans with a PATE run's teachers; this spends privacy",
         description="Have a finished PATE run's teachers label more public scans, and charge its "
         "ledgers. To label scans at no cost, use medpriv label.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("--run", dest="study", type=Path, required=True, help="a finished PATE run's folder")

@@ -12,6 +12,7 @@ from monai.data import MetaTensor
 from pydantic import ValidationError
 
 from medpriv._errors import MedprivError
+from medpriv._spec import explain
 from medpriv.dpsgd import refusals
 from medpriv.dpsgd._lightning import callbacks_of
 from medpriv.dpsgd.cohort import plain_ids
@@ -86,8 +87,7 @@ class DifferentialPrivacy(Callback):
                 smoothness=smoothness,
             )
         except ValidationError as error:
-            faults = (" ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors())
-            raise MedprivError(f"DifferentialPrivacy: {'; '.join(faults)}.") from None
+            raise MedprivError(f"DifferentialPrivacy: {explain(error)}.") from None
         ids = None if patient_ids is None else plain_ids(patient_ids)
         standing = None if ledger is None else Path(ledger).expanduser().absolute()
         self._options = Options(settings, ids, standing, validation_is_public, fast)

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from medpriv._errors import MedprivError
+from medpriv.clustering.estimator import LabelClustering
 from medpriv.ensemble.codecs.base import Codec
+from medpriv.ensemble.site_styles import cluster_codes
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
 from medpriv.federation.messages import VoteAnswer, VoteRequest
 from medpriv.privacy.ledger import Ledger
@@ -56,6 +58,23 @@ def merge_answers(
         statement["private"] &= all(run.secure for run in ledger.runs())
     teachers = sum(plan.teachers for plan in plans)
     return Consensus(request, total / teachers, noise_on_mean(plans, request.trust), statement)
+
+
+def merge_by_style(
+    consensus: Consensus, answers: Sequence[VoteAnswer], styles: int
+) -> tuple[LabelClustering, list[Consensus]]:
+    """Cluster the sites by their noisy votes, and average each style's votes apart."""
+    if consensus.request.trust != "site":
+        raise MedprivError("Only votes that their own site has noised may be clustered.")
+    plans = [consensus.request.plan(answer.patients) for answer in answers]
+    codes = torch.stack([a.sums / p.teachers for a, p in zip(answers, plans, strict=True)], 1)
+    noises = [plan.noise / plan.teachers for plan in plans]
+    clustering, weights = cluster_codes(codes, noises, styles)
+    clustering.client_names = [answer.site for answer in answers]
+    return clustering, [
+        replace(consensus, codes=row @ codes, noise=float((row * torch.tensor(noises)).norm()))
+        for row in weights
+    ]
 
 
 def _check_answers(request: VoteRequest, answers: Sequence[VoteAnswer]) -> None:

@@ -7,7 +7,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from medpriv.privacy.statement import plain_sentence
 
-SCORE_NAMES = {"test": "Model on the test split", "labels": "Released labels against public masks"}
+SCORE_NAMES = {
+    "test": "Model on the test split",
+    "labels": "Released labels against public masks",
+    "styles": "Each site's own style on its test patients",
+}
 
 
 def render_report(statement: Mapping[str, Any], scores: Mapping[str, float]) -> str:

@@ -98,5 +98,7 @@ class _VoteOnly:
 
     def run(self) -> Product:
         result = self.vote.run()
-        self.vote.label_the_rest(load_model(self.context.home.release / "model"))
+        self.vote.label_the_rest(
+            load_model(self.context.home.release / "model"), self.context.folder.draft
+        )
         return Product(None, result.statement)

@@ -83,6 +83,7 @@ class StudyConfig(Spec):
     teachers: TeacherSpec = TeacherSpec()
     codec: CodecSpec = LowPassSettings(kind="lowpass")
     votes: VotesConfig = VotesConfig()
+    styles: Count | None = Field(None, ge=2)
     painting: PaintingConfig | None = None
     dpsgd: DpsgdSpec = DpsgdSpec()
     model: ModelConfig = ModelConfig()
@@ -94,4 +95,18 @@ class StudyConfig(Spec):
             raise ValueError("control applies to private methods, not to method: nonprivate")
         if self.privacy.ledgers and self.method == "nonprivate":
             raise ValueError("no ledger can account for method: nonprivate; unset privacy.ledgers")
+        return self
+
+    @model_validator(mode="after")
+    def _styles_rest_on_private_values(self) -> Self:
+        noised = (
+            self.privacy.trust == "site"
+            if self.method == "pate"
+            else self.method == "dpsgd" and self.dpsgd.per_site
+        )
+        if self.styles and not noised:
+            raise ValueError(
+                "styles needs each site's own private result, for clustering raw votes is not "
+                "private: use method pate with privacy.trust site, or dpsgd with dpsgd.per_site"
+            )
         return self

@@ -14,6 +14,7 @@ from medpriv.segmentation.model import Ensemble, Model
 from medpriv.study.context import Context
 from medpriv.study.ledgers import POOLED, file_name
 from medpriv.study.method import Preview, Product
+from medpriv.study.styles import styles_of_models, styles_stage
 from medpriv.volumes.manifest import Case
 
 _POOLED_NOTE = (
@@ -48,6 +49,7 @@ class Dpsgd:
                 *context.pretraining_stage(),
                 f"Train {where} for {schedule.steps} private steps "
                 f"({self.settings.schedule} schedule, {schedule.budget.accounting} accounting)",
+                *styles_stage(context),
             ],
             sites=[
                 {
@@ -87,7 +89,8 @@ class Dpsgd:
             statements[site] = site_statement(runs, len(patients))
         weights = [len(patients) for patients in self.sites.values()]
         names = [file_name(site) for site in self.sites]
-        return Product(Ensemble(models, weights, names), study_statement(statements))
+        styles = styles_of_models(self.context, dict(zip(self.sites, models, strict=True)))
+        return Product(Ensemble(models, weights, names), study_statement(statements), styles)
 
     def _run_pooled(self) -> Product:
         context, patients = self.context, self.cohorts["pooled"]

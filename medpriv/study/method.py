@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from medpriv.segmentation.model import Segmenter
+from medpriv.study.styles import Styles
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Preview:
 class Product:
     model: Segmenter | None
     statement: dict[str, Any]
+    styles: Styles = field(default_factory=Styles)
 
 
 class Method(Protocol):

@@ -1,8 +1,10 @@
 """PATE: a private vote labels public scans, and a student learns from them."""
 
+from medpriv.federation.coordinator import merge_by_style
 from medpriv.study.context import Context
 from medpriv.study.method import Preview, Product
-from medpriv.study.vote import Vote
+from medpriv.study.styles import Styles, style_folder, styles_stage, teach_styles
+from medpriv.study.vote import Result, Vote
 
 
 class Pate:
@@ -15,6 +17,7 @@ class Pate:
         preview.stages.append(
             f"Train the student for {self.context.config.model.training.steps} steps"
         )
+        preview.stages.extend(styles_stage(self.context))
         return preview
 
     def pins(self) -> dict[str, str]:
@@ -27,12 +30,23 @@ class Pate:
         context, result = self.context, self.vote.run()
         painter = context.painter.taught_by(result.labelled) if context.painter else None
         inputs = (
-            result.digest,
+            result.consensus.digest(),
             context.config.votes.digest(),
             str(context.config.model.largest_component),
         )
         student = context.train_model(
             result.labelled, "Student", context.checkpoint(*inputs), painter
         )
-        self.vote.label_the_rest(student)
-        return Product(student, result.statement)
+        self.vote.label_the_rest(student, context.folder.draft)
+        return Product(student, result.statement, self._styles(result))
+
+    def _styles(self, result: Result) -> Styles:
+        if (count := self.context.config.styles) is None:
+            return Styles()
+        clustering, votes = merge_by_style(result.consensus, result.answers, count)
+        folders = [style_folder(self.context, style) for style in range(count)]
+        labelled = map(list, map(self.vote.write_labels, votes, folders))
+        styles = teach_styles(self.context, clustering, labelled)
+        for student, folder in zip(styles.students, folders, strict=True):
+            self.vote.label_the_rest(student, folder)
+        return styles

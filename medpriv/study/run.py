@@ -20,6 +20,7 @@ from medpriv.study.nonprivate import NonPrivate
 from medpriv.study.pate import Pate
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.scores import score_study
+from medpriv.study.styles import style_folder
 from medpriv.volumes.checks import check_cases
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.phantoms import write_phantoms
@@ -124,7 +125,9 @@ def _publish(context: Context, product: Product) -> Summary:
     if product.model:
         product.model.save(folder.draft / "model", statement)
         product.model.to(pick_device(config.runtime.accelerator))
-        scores = score_study(context, product.model)
+        for style, student in enumerate(product.styles.students):
+            student.save(style_folder(context, style) / "model", statement)
+        scores = score_study(context, product.model, product.styles)
         write_json(folder.private / "scores.json", {"format": _SCORES_FORMAT, **scores})
     public = {n: score["dice"] for n, score in scores.items() if config.data.test_is_public}
     write_json(folder.draft / "privacy.json", statement)

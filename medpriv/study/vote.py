@@ -17,7 +17,7 @@ from medpriv.ensemble.snapping import snap_to_scan, strongest_lesion, to_rough_l
 from medpriv.ensemble.voting import VotePlan, noise_on_mean, plan_vote
 from medpriv.ensemble.workers import Workers
 from medpriv.federation.coordinator import Consensus, merge_answers
-from medpriv.federation.messages import VoteRequest
+from medpriv.federation.messages import VoteAnswer, VoteRequest
 from medpriv.federation.site import Site
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.ledger import MAX_ANSWER_BYTES
@@ -43,8 +43,8 @@ class Result:
     #: The scans that were voted on, with their labels.
     labelled: list[StoredScan]
     statement: dict[str, Any]
-    #: Identifies the noisy codes, and so everything computed from them.
-    digest: str
+    consensus: Consensus
+    answers: list[VoteAnswer]
 
 
 class Vote:
@@ -149,18 +149,22 @@ class Vote:
         if self.codec.weights:
             for place in (folder.private, folder.draft):
                 save_codec(self.codec, place / codec_source.FILE_NAME)
-        consensus = self._collect()
+        answers, aggregated = self._collect(), self.request.trust == "aggregator"
+        ledger = self.context.ledgers.open(AGGREGATOR) if aggregated else None
+        consensus = merge_answers(self.request, answers, ledger)
         statement = consensus.statement | {
             "codec": {"kind": self.codec.settings.kind, "sha256": self.codec.sha256()},
             "voted_on": [self.names[index].as_posix() for index in self.chosen],
         }
-        return Result(list(self._write_labels(consensus)), statement, consensus.digest())
+        return Result(
+            list(self.write_labels(consensus, folder.draft)), statement, consensus, answers
+        )
 
-    def label_the_rest(self, model: Segmenter) -> None:
+    def label_the_rest(self, model: Segmenter, folder: Path) -> None:
         """Give the scans that got no vote the released model's labels, which cost nothing."""
         for index in sorted(set(range(len(self.names))) - set(self.chosen)):
             values, grid = read_image(self.context.public[index].case.images)
-            write_nifti(self._label_path(index), model.segment(values, grid), grid)
+            write_nifti(folder / "labels" / self.names[index], model.segment(values, grid), grid)
 
     def site(self, name: str, workers: Workers) -> Site:
         context = self.context
@@ -175,15 +179,13 @@ class Vote:
             context.progress,
         )
 
-    def _collect(self) -> Consensus:
+    def _collect(self) -> list[VoteAnswer]:
         request, scans = self.request, [self.context.public[index].scan for index in self.chosen]
         with Workers(self.config.runtime.workers) as workers:
             sites = [self.site(name, workers) for name in self.cohorts]
-            answers = [site.answer(request, scans, self.codec) for site in sites]
-        ledger = self.context.ledgers.open(AGGREGATOR) if request.trust == "aggregator" else None
-        return merge_answers(request, answers, ledger)
+            return [site.answer(request, scans, self.codec) for site in sites]
 
-    def _write_labels(self, consensus: Consensus) -> Iterator[StoredScan]:
+    def write_labels(self, consensus: Consensus, folder: Path) -> Iterator[StoredScan]:
         single, classes = self.config.model.largest_component, len(self.context.task.classes)
         for index, maps in zip(self.chosen, consensus.maps(self.codec), strict=True):
             public = self.context.public[index]
@@ -192,11 +194,8 @@ class Vote:
             labels = snap_to_scan(maps, image, public.spacing) if snap else to_rough_labels(maps)
             mask = torch.from_numpy(largest_component(labels) if single else labels)
             native = restore_mask(one_hot(mask, classes), public.grid)
-            write_nifti(self._label_path(index), native, public.grid)
+            write_nifti(folder / "labels" / self.names[index], native, public.grid)
             yield StoredScan.create(self.context.scratch, image, mask)
-
-    def _label_path(self, index: int) -> Path:
-        return self.context.folder.draft / "labels" / self.names[index]
 
     def _plans(self, scans: int) -> dict[str, VotePlan]:
         config = self.config

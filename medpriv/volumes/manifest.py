@@ -1,9 +1,6 @@
 """The CSV file that lists a cohort."""
 
-import csv
-import io
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,8 +8,10 @@ from pathlib import Path
 
 from medpriv._errors import MedprivError
 from medpriv.volumes.nifti import file_hash, nifti_stem
+from medpriv.volumes.table import identity, read_table
 
 SPLITS = ("train", "public", "test")
+_COLUMNS = ("patient", "site", "split", "image", "mask")
 _SHOWN_FAULTS = 50
 
 
@@ -54,33 +53,19 @@ def read_manifest(path: Path, *, sequences: Sequence[str] = (), study: bool = Tr
 
     Without ``study`` only the image columns are needed, as for labelling.
     """
-    header, rows = _read_table(path)
-    columns = _image_columns(path, header, sequences)
+    table = read_table(path, _COLUMNS)
+    columns = _image_columns(path, table.header, sequences)
     needed = ["patient", "site", "split", *columns] if study else columns
-    if missing := [name for name in needed if name not in header]:
-        raise MedprivError(
-            f"{path}: no column named {', '.join(missing)}. "
-            "The first line must be: patient,site,split,image,mask"
-        )
-    faults, cases = [], []
-    for line, cells in rows:
-        row = defaultdict(str, zip(header, cells, strict=False))
-        where = f"{path}, line {line}"
-        if any(cells[len(header) :]):
-            faults.append(f"{where}: more cells than columns. Quote cells that hold a comma.")
-        faults += [f"{where}: {name} is empty." for name in needed if not row[name]]
+    faults, cases = table.faults(needed, ",".join(_COLUMNS)), []
+    for where, row in table.rows:
         split = row["split"].lower()
         if study and split and split not in SPLITS:
             faults.append(f"{where}: split is '{row['split']}'; use train, public or test.")
         if study and split in ("train", "test") and not row["mask"]:
             faults.append(f"{where}: a {split} row needs a mask.")
-        images = tuple(_locate(path, row[name]) for name in columns)
-        mask = _locate(path, row["mask"]) if row["mask"] else None
-        # An accent can be stored in two ways, which must not make two people of one.
-        patient, site = (unicodedata.normalize("NFC", row[name]) for name in ("patient", "site"))
-        cases.append(Case(patient, site, split, images, mask))
-    if not cases:
-        faults.append(f"{path}: no rows below the header.")
+        images = tuple(table.locate(row[name]) for name in columns)
+        mask = table.locate(row["mask"]) if row["mask"] else None
+        cases.append(Case(identity(row["patient"]), identity(row["site"]), split, images, mask))
     raise_faults(faults or ([f"{path}: {f}" for f in _identity_faults(cases)] if study else []))
     names = tuple(name.removeprefix("image_") for name in columns if name != "image")
     return Manifest(path, tuple(cases), names)
@@ -107,27 +92,6 @@ def mask_names(images: Sequence[Path], root: Path | None = None) -> list[Path]:
     return names
 
 
-def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-        first_line = text.lstrip().partition("\n")[0]
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=max(",;\t", key=first_line.count)
-        )
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except OSError as error:
-        raise MedprivError(f"{path}: cannot read the manifest ({error.strerror}).") from error
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise MedprivError(f"{path}: not a CSV file in UTF-8. Save it as 'CSV UTF-8'.") from error
-    rows = [row for row in rows if any(row[1])]
-    if not rows:
-        raise MedprivError(f"{path}: the manifest is empty.")
-    header = [name.lower() for name in rows[0][1]]
-    if repeated := sorted({name for name in header if name and header.count(name) > 1}):
-        raise MedprivError(f"{path}: the column {', '.join(repeated)} appears twice.")
-    return header, rows[1:]
-
-
 def _image_columns(path: Path, header: list[str], sequences: Sequence[str]) -> list[str]:
     named = [name for name in header if name.startswith("image_")]
     if named and "image" in header:
@@ -138,10 +102,6 @@ def _image_columns(path: Path, header: list[str], sequences: Sequence[str]) -> l
     if missing := [name for name in wanted if name not in named]:
         raise MedprivError(f"{path}: no column named {', '.join(missing)}, which the model needs.")
     return wanted or named
-
-
-def _locate(manifest: Path, cell: str) -> Path:
-    return manifest.parent / cell.replace("\\", "/")
 
 
 def _identity_faults(cases: Sequence[Case]) -> list[str]:

@@ -1,8 +1,6 @@
 """Generated head MRI with lesions, from sites that differ in scanner and in drawing."""
 
-import csv
-import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +8,13 @@ from nibabel.affines import from_matvec
 from pydantic import Field, NonNegativeInt
 from scipy import ndimage
 
-from medpriv._files import write_atomically
 from medpriv._spec import Count, Spec
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.nifti import write_nifti
+from medpriv.volumes.table import write_table
 
 _EXTENT_MM = np.array([192.0, 192.0, 128.0])
+_CORE = 0.6  # Of the lesion's radius.
 # T1 and FLAIR brightness of air, scalp, skull, grey matter, white matter, fluid, oedema, core.
 _TISSUES = np.array(
     [[0, 0], [1.4, 1.3], [0.2, 0.2], [0.8, 1.1], [1, 0.9], [0.3, 0.3], [0.8, 1.45], [0.55, 1.7]]
@@ -31,6 +30,8 @@ class PhantomSpec(Spec):
     size: Count = Field(48, ge=16)
     #: 1 labels the whole lesion; 2 labels its oedema and its core apart.
     classes: Count = Field(1, le=2)
+    #: The last this many sites outline only the core, without the oedema.
+    core_only_sites: NonNegativeInt = 0
     seed: NonNegativeInt = 0
 
 
@@ -58,18 +59,19 @@ def write_phantoms(spec: PhantomSpec, folder: Path) -> Path:
     people = [("train", s) for s in range(spec.sites) for _ in range(spec.patients_per_site)]
     people += [("public", index % spec.sites) for index in range(spec.public)]
     people += [("test", index % spec.sites) for index in range(spec.test)]
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(["patient", "site", "split", "image", "mask"])
+    rows = [["patient", "site", "split", "image", "mask"]]
     for number, (split, site) in enumerate(people):
         patient, rng = f"phantom{number:04d}", np.random.default_rng([spec.seed, number])
+        habits = _HABITS[site % len(_HABITS)]
+        if site >= spec.sites - spec.core_only_sites:
+            habits = replace(habits, outline=_CORE)
         for visit in range(2 if split == "train" and number % 6 == 5 else 1):
-            image, mask, grid = _scan(spec, _HABITS[site % len(_HABITS)], rng)
+            image, mask, grid = _scan(spec, habits, rng)
             paths = [f"{kind}/{split}/{patient}_{visit}.nii.gz" for kind in ("images", "masks")]
             write_nifti(folder / paths[0], image, grid)
             write_nifti(folder / paths[1], mask, grid)
-            writer.writerow([patient, f"Site{chr(ord('A') + site)}", split, *paths])
-    write_atomically(folder / "cases.csv", table.getvalue())
+            rows.append([patient, f"Site{chr(ord('A') + site)}", split, *paths])
+    write_table(folder / "cases.csv", rows, for_people=False)
     return folder / "cases.csv"
 
 
@@ -106,7 +108,7 @@ def _scan(
         folds < 0.64,
         ventricles < 1,
         lesion < 1,
-        lesion < 0.6,
+        lesion < _CORE,
     )
     for index, layer in enumerate(layers, 1):
         tissue[layer] = index
@@ -115,5 +117,5 @@ def _scan(
     image = np.abs(image + rng.normal(0, habits.noise, image.shape)) * habits.gain
     mask = (lesion < habits.outline).astype(np.uint8)
     if spec.classes == 2:
-        mask[lesion < 0.6] = 2
+        mask[lesion < _CORE] = 2
     return image.astype(np.int16), mask, grid

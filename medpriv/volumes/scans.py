@@ -49,9 +49,9 @@ def read_image(paths: Sequence[Path], channels: int | None = None) -> tuple[Arra
     return values, grid
 
 
-def read_mask(path: Path, grid: Grid, classes: int) -> Array:
-    """Return uint8 labels on the image's grid."""
-    values = _read_aligned(path, grid, pad=True)
+def read_mask(path: Path, grid: Grid, classes: int, *, pad: bool = True) -> Array:
+    """Return uint8 labels on the image's grid. With ``pad``, the file may cover only a box."""
+    values = _read_aligned(path, grid, pad=pad)
     if values.shape[3] > 1:
         raise MedprivError(f"{path}: the mask has several channels. Save it as one label map.")
     labels = np.rint(values[..., 0])

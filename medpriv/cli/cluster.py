@@ -1,0 +1,60 @@
+"""``medpriv cluster``."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv.cli.terminal import progress_bars, say, show_table
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "cluster",
+        help="separate raters' styles from their errors",
+        description="From several raters' masks, write one mask per style and case, each rater's "
+        "preferences and reliability, and a picture.",
+    )
+    add = parser.add_argument
+    add("raters", type=Path, help="a CSV file with the columns case,rater,mask")
+    add("--output", type=Path, required=True, help="a new folder")
+    add("--styles", default="auto", help="how many styles, or auto (the default)")
+    add("--keep-styles", action="store_true", help="do not merge styles that lack support")
+    add("--corrections", type=Path, help="corrected masks, in a CSV file of the same columns")
+    add("--model", type=Path, help="an earlier output folder: label with its model")
+    add("--refit", action="store_true", help="fit --model again, keeping its style numbers")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> int:
+    from medpriv.clustering import folder
+    from medpriv.clustering.estimator import LabelClustering
+    from medpriv.clustering.raters import read_raters
+
+    if (options.output / folder.MODEL_FILE).exists():
+        raise MedprivError(f"{options.output} holds a finished clustering. Name a new --output.")
+    if options.model:
+        path = options.model / folder.MODEL_FILE if options.model.is_dir() else options.model
+        model = LabelClustering.load(path)
+        if not model.client_names or not hasattr(model, "confusion_"):
+            raise MedprivError(f"{path}: this model was not fitted to named raters' masks.")
+    elif options.refit:
+        raise MedprivError("--refit needs --model.")
+    else:
+        model = LabelClustering(options.styles, "bernoulli", merge_styles=not options.keep_styles)
+    cases = read_raters(options.raters, options.corrections)
+    if options.refit or not options.model:
+        say(f"Fitting to {len(cases)} case(s)", "dim")
+        folder.fit_to_files(model, cases)
+    with progress_bars() as progress:
+        folder.write_styles(model, cases, options.output, progress)
+    header, *rows = ([str(cell) for cell in row] for row in folder.rater_table(model))
+    show_table([dict(zip(header, row, strict=True)) for row in rows])
+    if model.distinct_styles_ < model.preferences_.shape[1]:
+        say(
+            f"These masks support only {model.distinct_styles_} distinct style(s), so the others "
+            "are copies. --keep-styles splits them regardless."
+        )
+    say(f"Masks, raters.csv and styles.png: {options.output}")
+    say(folder.NOT_PRIVATE, "yellow")
+    return 0

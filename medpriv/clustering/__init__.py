@@ -1,0 +1,1 @@
+"""Label clustering: telling a client's style from its errors."""

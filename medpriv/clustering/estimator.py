@@ -1,0 +1,276 @@
+"""The public face of label clustering."""
+
+import hashlib
+import warnings
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, ValidationError
+from scipy.optimize import linear_sum_assignment
+
+from medpriv._errors import MedprivError
+from medpriv._files import read_json, write_json
+from medpriv._spec import Count, Positive, Spec, explain
+from medpriv.clustering.ascent import Ascent, Clients, Fitted
+from medpriv.clustering.cases import Array, Case, Cases, Errors
+from medpriv.clustering.gaussian import GaussianErrors, compact_numbers
+from medpriv.clustering.inputs import Feedback, read_cases
+from medpriv.clustering.masks import MaskErrors
+from medpriv.clustering.patterns import compact_masks
+from medpriv.clustering.search import best_supported, fit_styles
+
+FORMAT = 1
+_MOST_AUTOMATIC_STYLES, _MOST_CLASSES, _STARTS_PER_CASE = 5, 32, 10
+
+
+class _Settings(Spec):
+    n_styles: Count | Literal["auto"]
+    error_model: Literal["gaussian", "bernoulli"]
+    optimiser: Literal["variational", "descent"]
+    merge_styles: bool
+    restarts: Count
+    max_steps: Count = Field(ge=2)
+    tolerance: Positive
+    seed: NonNegativeInt
+
+
+class LabelClustering:
+    """Separate each client's style of labelling from its errors. See docs/clustering.md.
+
+    Args:
+        n_styles: How many styles to return, or ``auto`` to choose by held-out reports.
+        error_model: ``gaussian`` for numbers and codes, ``bernoulli`` for masks.
+        optimiser: ``descent`` keeps one best guess of every label and of every correction's style.
+            ``variational`` carries their uncertainty.
+        merge_styles: For masks, repeat a style rather than return one that the cases do not
+            support.
+        restarts: Starts of the fit, of which the best is kept.
+        max_steps: The most steps from each start.
+        tolerance: Stop when a step gains less than this for each report.
+        seed: Fixes the starts.
+    """
+
+    def __init__(
+        self,
+        n_styles: int | Literal["auto"] = 2,
+        error_model: Literal["gaussian", "bernoulli"] = "gaussian",
+        *,
+        optimiser: Literal["variational", "descent"] = "variational",
+        merge_styles: bool = True,
+        restarts: int = 4,
+        max_steps: int = 500,
+        tolerance: float = 1e-4,
+        seed: int = 0,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
+        try:
+            self._settings = _Settings.model_validate(given)
+        except ValidationError as error:
+            raise MedprivError(f"LabelClustering: {explain(error)}.") from None
+        self._clients: Clients | None = None
+        #: The distinct style behind each returned one.
+        self._columns = np.zeros(0, int)
+        self._corrections: dict[bytes, Case] = {}
+        self.objective_: list[float] = []
+        self.converged_ = False
+        #: Optional names, which ``save`` keeps.
+        self.client_names: list[str] = []
+
+    @classmethod
+    def from_parameters(cls, preferences: Any, noise: Any, spread: float | None = None) -> Self:
+        """Build a Gaussian model. ``spread`` is how far styles lie from their mean, if known."""
+        preferences, noise = np.array(preferences, float), np.array(noise, float)
+        if preferences.ndim != 2 or noise.shape not in ((), preferences.shape[:1]):
+            raise MedprivError("preferences must be (clients, styles), with one noise per client.")
+        if not ((preferences >= 0).all() and np.allclose(preferences.sum(1), 1, atol=1e-3)):
+            raise MedprivError("Each client's preferences must be probabilities that add up to 1.")
+        if not ((noise > 0) & (noise < np.inf)).all() or not (
+            spread is None or 0 < spread < np.inf
+        ):
+            raise MedprivError("noise and spread are standard deviations, and must be positive.")
+        model = cls(preferences.shape[1], optimiser="variational" if spread else "descent")
+        noise, least = noise * np.ones(len(preferences)), float(noise.min())
+        errors = GaussianErrors(noise, spread, bool(spread), 0 * noise, least, least)
+        model._clients, model._columns = (
+            Clients(preferences, errors),
+            np.arange(preferences.shape[1]),
+        )
+        return model
+
+    def fit(
+        self,
+        predictions: Any,
+        feedback: Feedback | None = None,
+        present: Any = None,
+        *,
+        known_noise: Any = 0.0,
+    ) -> Self:
+        """Learn from (cases, clients, ...) reports. ``known_noise`` is a floor for ``noise_``."""
+        rows, corrections, classes = [], {}, 2
+        for case in read_cases(predictions, present, feedback, masks=self._masks):
+            classes = max(classes, self._count_classes(case, _MOST_CLASSES))
+            rows.append(self._compact(case, classes))
+            if case.corrector >= 0:
+                corrections[_fingerprint(case)] = Case(case.reports[-1:], case.corrector)
+        fitted = self._search(Cases.stack(rows), classes, known_noise)
+        preferences, errors = fitted.clients
+        order = np.argsort(-preferences.sum(0), kind="stable")
+        self._clients = Clients(preferences[:, order], errors.reordered(order))
+        asked = self._settings.n_styles
+        self._columns = np.arange(len(order) if asked == "auto" else asked) % len(order)
+        self._corrections = corrections
+        self.objective_, self.converged_ = fitted.objective, fitted.converged
+        if not fitted.converged:
+            warnings.warn("LabelClustering did not converge. Raise max_steps.", stacklevel=2)
+        return self
+
+    def refit(
+        self, predictions: Any, feedback: Feedback | None = None, present: Any = None
+    ) -> Self:
+        """Fit again, on all cases and corrections so far, and keep the styles' numbers."""
+        before = self.preferences_
+        after = self.fit(predictions, feedback, present).preferences_
+        shared = min(len(before), len(after))
+        kept = linear_sum_assignment(before[:shared].T @ after[:shared], maximize=True)[1]
+        self._columns = self._columns[[*kept, *np.setdiff1d(range(after.shape[1]), kept)]]
+        return self
+
+    def predict(
+        self, predictions: Any, present: Any = None, *, feedback: Feedback | None = None
+    ) -> Array:
+        """Return (cases, styles, ...) labels. A case that ``fit`` saw corrected stays corrected."""
+        labels = [self._label(*pair) for pair in self._infer(predictions, present, feedback)]
+        if len({label.shape for label in labels}) > 1:
+            raise MedprivError("These cases differ in shape. Predict them one at a time.")
+        return np.stack(labels) if len(labels) > 1 else labels[0][None]
+
+    def assign(self, predictions: Any, present: Any = None) -> Array:
+        """Return each report's probability of each style, as (cases, clients, styles)."""
+        shares = [shares[:-1] for _, shares in self._infer(predictions, present, None)]
+        return self._by_column(np.stack(shares))
+
+    @property
+    def preferences_(self) -> Array:
+        return self._by_column(self._fitted.preferences)
+
+    @property
+    def distinct_styles_(self) -> int:
+        return int(self._fitted.preferences.shape[1])
+
+    @property
+    def noise_(self) -> Array:
+        """Each client's standard deviation or, for masks, their mean error rate over classes."""
+        errors: Any = self._fitted.errors
+        return np.asarray(errors.error_rates if self._masks else errors.noise)
+
+    @property
+    def confusion_(self) -> Array:
+        """For masks, the chance of each report by client, true class and reported class."""
+        if not isinstance(errors := self._fitted.errors, MaskErrors):
+            raise AttributeError("only error_model='bernoulli' has confusion_")
+        return errors.confusion
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the clients' parameters as JSON. No label or correction is stored."""
+        errors: Any = self._fitted.errors
+        content = {
+            "format": FORMAT,
+            "settings": self._settings.model_dump(),
+            "clients": self.client_names,
+            "styles": self._columns.tolist(),
+            "preferences": self._fitted.preferences.tolist(),
+            "errors": {name: np.asarray(value).tolist() for name, value in asdict(errors).items()},
+        }
+        write_json(Path(path), content)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        content = read_json(Path(path), version=FORMAT)
+        try:
+            model = cls(**content["settings"])
+            values: Any = {k: np.array(v)[()] for k, v in content["errors"].items()}
+            errors = (MaskErrors if model._masks else GaussianErrors)(**values)
+            model._clients = Clients(np.array(content["preferences"], float), errors)
+            model._columns, model.client_names = np.array(content["styles"]), content["clients"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise MedprivError(f"{path}: not a saved clustering model.") from error
+        return model
+
+    @property
+    def _masks(self) -> bool:
+        return self._settings.error_model == "bernoulli"
+
+    @property
+    def _fitted(self) -> Clients:
+        if self._clients is None:
+            raise MedprivError("Call fit, from_parameters or load first.")
+        return self._clients
+
+    def _ascent(self) -> Ascent:
+        settings = self._settings
+        variational, rng = settings.optimiser == "variational", np.random.default_rng(settings.seed)
+        return Ascent(variational, _STARTS_PER_CASE, settings.max_steps, settings.tolerance, rng)
+
+    def _search(self, cases: Cases, classes: int, known_noise: Any) -> Fitted:
+        ascent, clients, most = self._ascent(), cases.present.shape[1] - 1, self._settings.n_styles
+
+        def fit(styles: int) -> Fitted:
+            errors: Errors = MaskErrors.start(cases, styles, classes)
+            if not self._masks:
+                floor = np.broadcast_to(np.asarray(known_noise, float), clients)
+                errors = GaussianErrors.start(cases, floor, variational=ascent.variational)
+            return fit_styles(ascent, errors, cases, styles, self._settings.restarts)
+
+        if most != "auto" and not (self._masks and self._settings.merge_styles):
+            return fit(most)
+        most = min(_MOST_AUTOMATIC_STYLES if most == "auto" else most, clients)
+        return best_supported([fit(styles) for styles in range(1, most + 1)], cases)
+
+    def _count_classes(self, case: Case, most: int) -> int:
+        reports = (report for report in case.reports if report is not None and self._masks)
+        if (highest := max((int(report.max()) for report in reports), default=0)) >= most:
+            raise MedprivError(
+                f"A mask holds label {highest}, but only 0 to {most - 1} can be used."
+            )
+        return highest + 1
+
+    def _compact(self, case: Case, classes: int) -> Cases:
+        return compact_masks(case, classes) if self._masks else compact_numbers(case)
+
+    def _infer(
+        self, predictions: Any, present: Any, feedback: Feedback | None
+    ) -> list[tuple[Case, Array]]:
+        clients, cases = self._fitted, []
+        classes = self.confusion_.shape[1] if self._masks else 1
+        for case in read_cases(predictions, present, feedback, masks=self._masks):
+            if len(case.reports) - 1 != len(clients.preferences):
+                raise MedprivError(f"This model knows exactly {len(clients.preferences)} clients.")
+            self._count_classes(case, classes)
+            known = self._corrections and case.corrector < 0
+            if known and (earlier := self._corrections.get(_fingerprint(case))):
+                case = Case([*case.reports[:-1], *earlier.reports], earlier.corrector)
+            cases.append(case)
+        compact = Cases.stack([self._compact(case, classes) for case in cases])
+        return list(zip(cases, self._ascent().infer(clients, compact), strict=True))
+
+    def _label(self, case: Case, shares: Array) -> Array:
+        errors = self._fitted.errors
+        labels = errors.labels(case, shares)
+        if (correction := case.reports[-1]) is not None:
+            alone = Case([*[None] * (len(shares) - 1), correction], -1)
+            labels[shares[-1].argmax()] = errors.labels(alone, shares)[0]
+        return labels[self._columns]
+
+    def _by_column(self, values: Array) -> Array:
+        """Split a repeated style's probability evenly between its copies."""
+        return values[..., self._columns] / np.bincount(self._columns)[self._columns]
+
+
+def _fingerprint(case: Case) -> bytes:
+    hashed = hashlib.sha256(case.present[:-1].tobytes())
+    for report in case.reports[:-1]:
+        hashed.update(b"" if report is None else report.tobytes())
+    return hashed.digest()

@@ -1,0 +1,116 @@
+"""The folder that ``medpriv cluster`` writes: masks, a table of raters, a picture and the model."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from PIL import Image
+
+from medpriv._errors import MedprivError
+from medpriv._files import write_atomically
+from medpriv._progress import Progress, no_progress
+from medpriv.clustering.cases import Array
+from medpriv.clustering.estimator import LabelClustering
+from medpriv.clustering.raters import MaskFiles, RatedCase
+from medpriv.volumes.geometry import Grid
+from medpriv.volumes.nifti import write_nifti
+from medpriv.volumes.pictures import COLOURS, axial_slice, fullest_slice, outline
+from medpriv.volumes.table import write_table
+
+MODEL_FILE = "clustering.json"
+NOT_PRIVATE = (
+    "NOT PRIVATE: clustering adds no noise. These files are only as private as the masks that went "
+    "in. If all of those came from released private models on public scans, no budget was spent."
+)
+_CASES_PICTURED = 4
+
+
+def fit_to_files(model: LabelClustering, cases: Sequence[RatedCase]) -> None:
+    """Fit a new model, or refit one that has raters. New raters come after the known ones."""
+    raters = list(dict.fromkeys([*model.client_names, *(r for case in cases for r in case.masks)]))
+    files, fit = MaskFiles(cases, raters), model.refit if model.client_names else model.fit
+    fit(files, files.feedback(), files.present)
+    model.client_names = raters
+
+
+def write_styles(
+    model: LabelClustering,
+    cases: Sequence[RatedCase],
+    folder: Path,
+    progress: Progress = no_progress,
+) -> None:
+    if unknown := {rater for case in cases for rater in case.masks} - set(model.client_names):
+        raise MedprivError(f"The model does not know rater {min(unknown)}. Add --refit.")
+    pictures = {}
+    for done, case in enumerate(cases, 1):
+        files = MaskFiles([case], model.client_names)
+        reports = files[0]
+        styles = label_maps(
+            model, model.predict([reports], files.present, feedback=files.feedback())[0]
+        )
+        name = quote(case.name, safe=" ").removesuffix(".nii.gz")
+        for number, mask in enumerate(styles, 1):
+            write_nifti(folder / f"style{number}" / f"{name}.nii.gz", mask, case.grid)
+        if done <= _CASES_PICTURED:
+            pictures[case.name] = _picture([r for r in reports if r is not None], styles, case.grid)
+        progress("Writing styles", done, len(cases))
+    write_table(folder / "raters.csv", rater_table(model))
+    write_atomically(folder / "styles.png", _figure(model, pictures))
+    write_atomically(folder / "PRIVACY.txt", NOT_PRIVATE + "\n")
+    model.save(folder / MODEL_FILE)
+
+
+def label_maps(model: LabelClustering, probabilities: Array) -> Array:
+    """Turn one case's probabilities into one label map per style."""
+    binary = model.confusion_.shape[1] == 2
+    return np.asarray(probabilities > 0.5 if binary else probabilities.argmax(1), np.uint8)
+
+
+def rater_table(model: LabelClustering) -> list[list[object]]:
+    right = model.confusion_.diagonal(axis1=1, axis2=2)
+    numbers = np.column_stack([model.preferences_, right[:, 1:].mean(1), right[:, 0]]).round(3)
+    styles = [f"style{number + 1}" for number in range(model.preferences_.shape[1])]
+    rows = zip(model.client_names, numbers.tolist(), strict=True)
+    return [["rater", *styles, "sensitivity", "specificity"], *([name, *row] for name, row in rows)]
+
+
+def _picture(reports: list[Array], styles: Array, grid: Grid) -> Image.Image:
+    index = fullest_slice(styles.max(0), grid)
+    votes = np.sum([axial_slice(report, grid, index) > 0 for report in reports], axis=0)
+    box: tuple[slice, ...] = ()
+    if votes.any():
+        box = tuple(slice(max(0, axis.min() - 3), axis.max() + 4) for axis in np.nonzero(votes))
+    return outline(votes[box], [axial_slice(style, grid, index)[box] > 0 for style in styles], grid)
+
+
+def _figure(model: LabelClustering, pictures: dict[str, Image.Image]) -> bytes:
+    raters, styles = model.preferences_.shape
+    heights = [3, 1 + raters / 4]
+    figure = Figure(figsize=(11, 0.6 + sum(heights)), layout="constrained")
+    rows = figure.add_gridspec(2, height_ratios=heights)
+    top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
+    top.suptitle("Outlines are styles. The lighter the grey, the more raters marked it.")
+    for axis, (name, picture) in zip(
+        top.subplots(1, len(pictures), squeeze=False).flat, pictures.items(), strict=True
+    ):
+        axis.imshow(picture)
+        axis.set_title(name, parse_math=False)
+        axis.axis("off")
+    left, right = bottom.subplots(1, 2, sharey=True)
+    colours = [COLOURS[style % len(COLOURS)] for style in range(styles)]
+    for shares, ends, colour in zip(
+        model.preferences_.T, model.preferences_.cumsum(1).T, colours, strict=True
+    ):
+        left.barh(range(raters), shares, left=ends - shares, color=colour)
+    left.set_yticks(range(raters), model.client_names, parse_math=False)
+    left.set(xlabel="Preference", xlim=(0, 1), ylim=(raters - 0.5, -0.5))
+    right.barh(range(raters), model.noise_, color="grey")
+    right.set(xlabel="Error rate within their style")
+    legend = [Patch(color=colour, label=f"Style {n}") for n, colour in enumerate(colours, 1)]
+    bottom.legend(handles=legend, loc="outside right upper")
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=90)
+    return buffer.getvalue()

@@ -1,0 +1,154 @@
+"""Errors in masks.
+
+Each voxel has a consensus class. Each style turns that into its own class by its ``habits``, and
+a client turns their style's class into a report by their ``confusion``. With two classes, that
+matrix's diagonal is the client's specificity and sensitivity. With one style, this is STAPLE.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from medpriv.clustering.cases import Array, Beliefs, Case, Cases
+from medpriv.clustering.patterns import find_patterns
+
+_CORRECTION_ERROR = 1e-30
+# In voxels. The clients' prior grows with the cases, so that a steady bias is always put down to
+# style sooner than to error.
+_CLIENT_PRIOR_A_CASE, _STYLE_PRIOR = 3.0, 0.5
+_SHARPNESS, _LEAST_DISAGREEMENT = 4.0, 0.02
+_PATTERNS_AT_ONCE = 2**14
+
+
+class _Posterior(NamedTuple):
+    log_evidence: Array
+    styles: Array
+    #: The factors of the joint belief in the consensus and a style's class.
+    upward: Array
+    downward: Array
+
+
+@dataclass(frozen=True)
+class MaskErrors:
+    """Arrays over voxels are indexed by case, then client or style, then class, then pattern."""
+
+    #: By client, true class and reported class.
+    confusion: Array
+    #: By style, consensus class and the style's class.
+    habits: Array
+    prevalence: Array
+    client_prior: Array
+
+    @classmethod
+    def start(cls, cases: Cases, styles: int, classes: int) -> Self:
+        usual, reports = _mostly_right(classes), cases.present[:, :-1].sum(0)
+        return cls(
+            np.stack([usual] * len(reports)),
+            np.stack([usual] * styles),
+            np.full(classes, 1 / classes),
+            _CLIENT_PRIOR_A_CASE * reports.clip(min=1)[:, None, None],
+        )
+
+    @property
+    def classes(self) -> int:
+        return len(self.prevalence)
+
+    @property
+    def error_rates(self) -> Array:
+        return 1 - self.confusion.diagonal(axis1=1, axis2=2).mean(1)
+
+    def expect(self, cases: Cases, shares: Array) -> Beliefs:
+        votes, weights = self._one_hot(cases.values), cases.weights[:, None, None]
+        posterior = self._posterior(votes, shares)
+        (count, clients, styles), classes = shares.shape, self.classes
+        truth = (posterior.styles * weights).reshape(count, styles * classes, -1)
+        seen = (votes @ truth.swapaxes(1, 2)).reshape(count, clients, classes, styles, classes)
+        changes = (posterior.downward * weights) @ posterior.upward.swapaxes(2, 3) * self.habits
+        return Beliefs(
+            (posterior.log_evidence * cases.weights).sum(1),
+            np.einsum("nksmy,kys->nkm", seen, self._log_confusion),
+            (seen, changes),
+        )
+
+    def refit(self, cases: Cases, shares: Array, beliefs: Beliefs, weights: Array) -> Self:
+        seen, changes = beliefs.statistics
+        reported = np.einsum("nkm,nksmy->kys", shares * weights[:, None, None], seen)[:-1]
+        changed, usual = np.tensordot(weights, changes, 1), _mostly_right(self.classes)
+        return replace(
+            self,
+            confusion=_normalised(reported + self.client_prior * usual),
+            habits=_normalised(changed + _STYLE_PRIOR * usual),
+            prevalence=_normalised(changed[0].sum(1) + 1),
+        )
+
+    def log_prior(self) -> float:
+        logs = (self.client_prior * np.log(self.confusion)).sum(0) + _STYLE_PRIOR * np.log(
+            self.habits
+        ).sum(0)
+        return float((_mostly_right(self.classes) * logs).sum() + np.log(self.prevalence).sum())
+
+    def distances(self, cases: Cases) -> Array:
+        votes = cases.values
+        rows = [
+            ((votes != votes[:, [k]]) * cases.weights[:, None]).sum(2)
+            for k in range(votes.shape[1])
+        ]
+        return np.stack(rows, 1) ** 2
+
+    def foresee(self, cases: Cases, shares: Array, client: int) -> Array:
+        """Go by overlap: a voxelwise likelihood would always favour more styles."""
+        drawn = self._posterior(self._one_hot(cases.values), shares).styles.argmax(2)
+        wrong = drawn != cases.values[:, [client]]
+        total = cases.weights.sum(1, keepdims=True).clip(min=1)
+        disagreement = (wrong * cases.weights[:, None]).sum(2) / total
+        return -_SHARPNESS * np.log(disagreement + _LEAST_DISAGREEMENT)
+
+    def labels(self, case: Case, shares: Array) -> Array:
+        votes, marked, pattern_of = find_patterns(case, self.classes)
+        parts = np.array_split(votes[None], votes.shape[1] // _PATTERNS_AT_ONCE + 1, axis=2)
+        beliefs = [self._posterior(self._one_hot(part), shares[None]).styles[0] for part in parts]
+        chances, given = np.concatenate(beliefs, axis=2), votes[case.present]
+        agreed = (given == given[0]).all(0)
+        chances[..., agreed] = np.eye(self.classes)[:, given[0, agreed]]
+        first = 1 if self.classes == 2 else 0
+        labels = np.zeros((len(chances), self.classes - first, *marked.shape), np.float32)
+        if not first:
+            labels[:, 0] = 1
+        labels.reshape(*labels.shape[:2], -1)[..., np.flatnonzero(marked)] = chances[
+            :, first:, pattern_of
+        ]
+        return labels[:, 0] if first else labels
+
+    def reordered(self, order: Array) -> Self:
+        return replace(self, habits=self.habits[order])
+
+    @property
+    def _log_confusion(self) -> Array:
+        return np.log([*self.confusion, np.eye(self.classes) + _CORRECTION_ERROR])
+
+    def _one_hot(self, votes: Array) -> Array:
+        hits = votes[:, :, None] == np.arange(self.classes, dtype=np.uint8)[:, None]
+        return hits.reshape(len(votes), -1, votes.shape[2]).astype(float)
+
+    def _posterior(self, votes: Array, shares: Array) -> _Posterior:
+        count, _, styles = shares.shape
+        weights = np.einsum("nkm,kys->nmyks", shares, self._log_confusion)
+        logs = weights.reshape(count, styles * self.classes, -1) @ votes
+        logs = logs.reshape(count, styles, self.classes, -1)
+        peak = logs.max(2, keepdims=True)
+        upward = np.exp(logs - peak)
+        messages = self.habits @ upward
+        joint = self.prevalence[:, None] * messages.prod(1)
+        consensus = joint / (total := joint.sum(1, keepdims=True))
+        downward = consensus[:, None] / messages
+        own = upward * (self.habits.swapaxes(1, 2) @ downward)
+        return _Posterior(np.log(total[:, 0]) + peak.sum((1, 2)), own, upward, downward)
+
+
+def _mostly_right(classes: int) -> Array:
+    return 0.8 * np.eye(classes) + 0.2 / classes
+
+
+def _normalised(counts: Array) -> Array:
+    return counts / counts.sum(-1, keepdims=True)

@@ -1,0 +1,116 @@
+"""A CSV file of cases, raters and mask files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from medpriv._errors import MedprivError
+from medpriv.clustering.cases import Array
+from medpriv.volumes.geometry import Grid
+from medpriv.volumes.manifest import raise_faults
+from medpriv.volumes.nifti import read_nifti
+from medpriv.volumes.scans import read_mask
+from medpriv.volumes.table import identity, read_table
+
+_COLUMNS = ("case", "rater", "mask")
+
+
+@dataclass(eq=False)
+class RatedCase:
+    name: str
+    masks: dict[str, Path] = field(default_factory=dict)
+    #: The rater whose mask was corrected, and the corrected mask.
+    correction: tuple[str, Path] | None = None
+
+    def read(self, path: Path) -> Array:
+        """Return a mask on the grid of the case's first. 255 alone counts as 1."""
+        try:
+            labels = read_mask(path, self.grid, 255, pad=False)
+        except MedprivError as error:
+            raise MedprivError(
+                f"Case {self.name}: {str(error).replace('the image', 'the first mask')}"
+            ) from error
+        return labels // 255 if labels.max() == 255 and not (labels % 255).any() else labels
+
+    @property
+    def grid(self) -> Grid:
+        return _grid_of(next(iter(self.masks.values())))
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    """Cases that are read when they are asked for, so that only one is in memory."""
+
+    cases: Sequence[RatedCase]
+    raters: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, index: int) -> list[Array | None]:
+        case = self.cases[index]
+        return [case.read(case.masks[r]) if r in case.masks else None for r in self.raters]
+
+    @property
+    def present(self) -> Array:
+        return np.array([[rater in case.masks for rater in self.raters] for case in self.cases])
+
+    def feedback(self) -> dict[int, tuple[int, Array]]:
+        return {
+            index: (self.raters.index(case.correction[0]), case.read(case.correction[1]))
+            for index, case in enumerate(self.cases)
+            if case.correction
+        }
+
+
+def read_raters(path: Path, corrections: Path | None = None) -> list[RatedCase]:
+    cases: dict[str, RatedCase] = {}
+    faults, corrected = [], []
+    for where, name, rater, mask, correction in _rows(path):
+        case = cases.setdefault(name, RatedCase(name))
+        if rater in case.masks:
+            faults.append(f"{where}: rater {rater} already has a mask for case {name}.")
+        case.masks[rater] = mask
+        corrected += [(where, name, rater, correction)] if correction else []
+    corrected += [row[:4] for row in _rows(corrections)] if corrections else []
+    for where, name, rater, mask in corrected:
+        if name not in cases or rater not in cases[name].masks:
+            faults.append(f"{where}: {path} has no mask of case {name} by {rater} to correct.")
+        elif cases[name].correction:
+            faults.append(f"{where}: case {name} already has a correction. Keep the latest.")
+        else:
+            cases[name].correction = (rater, mask)
+    if len({name.casefold() for name in cases}) < len(cases):
+        faults.append(f"{path}: some case names differ only in letter case. Spell them alike.")
+    raise_faults(faults)
+    return list(cases.values())
+
+
+def _rows(path: Path) -> list[tuple[str, str, str, Path, Path | None]]:
+    table = read_table(path, _COLUMNS)
+    raise_faults(table.faults(_COLUMNS, ",".join(_COLUMNS)))
+    files = [
+        (at, table.locate(row[c]))
+        for at, row in table.rows
+        for c in ("mask", "correction")
+        if row[c]
+    ]
+    raise_faults([f"{at}: {file} is missing." for at, file in files if not file.is_file()])
+    return [
+        (
+            where,
+            identity(row["case"]),
+            identity(row["rater"]),
+            table.locate(row["mask"]),
+            table.locate(row["correction"]) if row["correction"] else None,
+        )
+        for where, row in table.rows
+    ]
+
+
+@lru_cache(maxsize=1)
+def _grid_of(path: Path) -> Grid:
+    return read_nifti(path)[1]

@@ -1,0 +1,127 @@
+"""CSV files as spreadsheets save them, and as spreadsheets open them."""
+
+import csv
+import io
+import json
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv._files import write_atomically
+
+_LINES_ABOVE_HEADER = 20
+_Lines = list[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    #: Each row's place, for messages, and its cells by column. A missing cell is empty.
+    rows: list[tuple[str, dict[str, str]]]
+    _overfull: list[str]
+
+    def faults(self, needed: Sequence[str], example: str) -> list[str]:
+        """List the rows that lack a needed cell. A missing column is an error."""
+        if missing := [name for name in needed if name not in self.header]:
+            raise MedprivError(
+                f"{self.path}: no column named {', '.join(missing)}. The header must be: {example}"
+            )
+        return [
+            *(
+                f"{row}: more cells than columns. Quote cells that hold a comma."
+                for row in self._overfull
+            ),
+            *(
+                f"{at}: {name} is empty."
+                for at, row in self.rows
+                for name in needed
+                if not row[name]
+            ),
+            *[f"{self.path}: no rows below the header."] * (not self.rows),
+        ]
+
+    def locate(self, cell: str) -> Path:
+        """Find a file as Windows would: with either slash, and in any letter case."""
+        path = self.path.parent / cell.replace("\\", "/")
+        return path if os.path.lexists(path) else _in_any_case(path)
+
+
+def read_table(path: Path, known: Sequence[str]) -> Table:
+    """Read from the line that names the most ``known`` columns, past any title above it."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))  # It knows the byte-order marks.
+        readings = [_split(text, delimiter) for delimiter in ",;\t|"]
+    except OSError as error:
+        raise MedprivError(f"{path}: cannot read the file ({error.strerror}).") from error
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise MedprivError(
+            f"{path}: the encoding is not UTF-8, or this is no CSV file. Save it as 'CSV UTF-8'."
+        ) from error
+    starts = [(lines, at) for lines in readings for at in range(len(lines[:_LINES_ABOVE_HEADER]))]
+    if not starts:
+        raise MedprivError(f"{path}: the file is empty.")
+
+    def named(start: tuple[_Lines, int]) -> int:
+        cells = start[0][start[1]][1]
+        return sum(_column(cell).partition("_")[0] in known for cell in cells)
+
+    lines, first = max(starts, key=named)
+    header, body = [_column(cell) for cell in lines[first][1]], lines[first + 1 :]
+    if repeated := sorted({name for name in header if name and header.count(name) > 1}):
+        raise MedprivError(f"{path}: the column {', '.join(repeated)} appears twice.")
+    return Table(
+        path,
+        header,
+        [
+            (f"{path}, line {n}", defaultdict(str, zip(header, row, strict=False)))
+            for n, row in body
+        ],
+        [f"{path}, line {n}" for n, row in body if any(row[len(header) :])],
+    )
+
+
+def identity(cell: str) -> str:
+    """An accent can be stored in two ways, which must not make two people of one."""
+    return unicodedata.normalize("NFC", cell)
+
+
+def write_table(path: Path, rows: Iterable[Sequence[object]], *, for_people: bool = True) -> None:
+    """Write rows. For people, text that a spreadsheet would run or convert gets a leading quote."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) if for_people else row for row in rows)
+    write_atomically(
+        path, text.getvalue().encode("utf-8-sig" if for_people else "utf-8", "backslashreplace")
+    )
+
+
+def _as_text(cell: object) -> object:
+    converted = r"\s*[=+\-@]|[\t\r\n]|[\d.,:/eE% -]*\d[\d.,:/eE% -]*$"
+    return f"'{cell}" if isinstance(cell, str) and re.match(converted, cell) else cell
+
+
+def _column(cell: str) -> str:
+    return re.sub(r"\s+", "_", cell.lower())
+
+
+def _split(text: str, delimiter: str) -> _Lines:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    return [line for line in lines if any(line[1])]
+
+
+def _in_any_case(path: Path) -> Path:
+    if os.path.lexists(path) or path == path.parent:
+        return path
+    parent, name = _in_any_case(path.parent), identity(path.name).casefold()
+    try:
+        matches = [entry for entry in parent.iterdir() if identity(entry.name).casefold() == name]
+    except (OSError, ValueError):
+        return path
+    return matches[0] if len(matches) == 1 else path

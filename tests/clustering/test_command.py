@@ -1,0 +1,52 @@
+import nibabel as nib
+import numpy as np
+import pytest
+
+from tests.clustering.support import dice, masks
+from tests.helpers import medpriv, read_csv, write_rows
+
+TRUTH, REPORTS = masks(0, cases=4)
+AFFINE = np.diag([-2.0, 2, 3, 1])
+
+
+def save(path, mask, affine=AFFINE):
+    nib.Nifti1Image(np.uint8(mask[..., None]), affine).to_filename(path)
+    return path.name
+
+
+def load(path):
+    return np.asarray(nib.load(path).dataobj)[..., 0] > 0
+
+
+@pytest.fixture
+def raters(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"case": f"0{n}", "rater": f"R{k}", "mask": save(tmp_path / f"{n}_{k}.nii", REPORTS[n, k])}
+        for n, k in np.ndindex(4, 6)
+    ]
+    return write_rows(tmp_path / "raters.csv", rows[:-1])
+
+
+def test_fitting_labelling_and_refitting_with_a_correction(raters, tmp_path, capsys):
+    assert medpriv("cluster", raters, "--output", "a") == 0
+    assert "NOT PRIVATE" in capsys.readouterr().out and (tmp_path / "a/styles.png").is_file()
+    row = read_csv(tmp_path / "a/raters.csv")[1]
+    wide = max(["style1", "style2"], key=lambda style: float(row[style]))
+    assert dice(load(f"a/{wide}/01.nii.gz"), TRUTH[1, 1]) > 0.93
+    assert np.array_equal(nib.load(f"a/{wide}/01.nii.gz").affine, AFFINE)
+    assert medpriv("cluster", raters, "--output", "a") == 2
+    assert medpriv("cluster", raters, "--model", "a", "--output", "b") == 0
+    assert np.array_equal(load(f"a/{wide}/03.nii.gz"), load(f"b/{wide}/03.nii.gz"))
+    fix = {"case": "01", "rater": "R1", "mask": save(tmp_path / "fixed.nii", TRUTH[1, 1])}
+    more = ["--refit", "--corrections", write_rows(tmp_path / "fixes.csv", [fix])]
+    assert medpriv("cluster", raters, "--model", "a", "--output", "c", *more) == 0
+    assert np.array_equal(load(f"c/{wide}/01.nii.gz"), TRUTH[1, 1])
+
+
+@pytest.mark.parametrize("change", [(REPORTS[2, 3, :30], AFFINE), (REPORTS[2, 3], np.eye(4))])
+def test_a_mask_on_another_grid_is_named(raters, tmp_path, capsys, change):
+    save(tmp_path / "2_3.nii", *change)
+    assert medpriv("cluster", raters, "--output", "a") == 2
+    error = capsys.readouterr().err
+    assert "2_3.nii" in error and "first mask's grid" in error and not (tmp_path / "a").exists()
