@@ -51,3 +51,9 @@ def read_json(path: Path, *, version: int) -> dict[str, Any]:
     if found != version:
         raise MedprivError(f"{path}: format {found} is unknown to this release. Upgrade medpriv.")
     return dict(content)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear away what killed processes were writing."""
+    for partial in folder.rglob(f".{'[0-9a-f]' * 16}.partial"):
+        partial.unlink(missing_ok=True)

@@ -34,6 +34,10 @@ def files_below(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
+def masks_below(folder):
+    return [name for name in files_below(folder) if name.endswith(".nii.gz")]
+
+
 def read_csv(path):
     return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
 

@@ -16,7 +16,7 @@ from medpriv.segmentation.model import load_model
 from medpriv.volumes.nifti import read_nifti
 from tests.clustering.support import dice, masks
 from tests.dpsgd.support import Module, loader, privacy, releases, trainer
-from tests.helpers import ROOT, files_below, medpriv, read_statement, train
+from tests.helpers import ROOT, files_below, masks_below, medpriv, read_statement, train
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def test_an_unfinished_run_resumes_with_its_votes_teachers_and_student(monkeypat
 @pytest.mark.parametrize("model", ["release/model", "ensemble"])
 def test_models_label(model):
     assert medpriv("label", "--model", model, "--input", "cohort/images", "--output", "out") == 0
-    assert files_below(Path("out")) == files_below(Path("cohort/images"))
+    assert masks_below(Path("out")) == files_below(Path("cohort/images"))
 
 
 def test_the_codec_keeps_its_hash():

@@ -12,7 +12,7 @@ from medpriv.clustering.cases import Array
 from medpriv.volumes.geometry import Grid
 from medpriv.volumes.manifest import raise_faults
 from medpriv.volumes.nifti import read_nifti
-from medpriv.volumes.scans import read_mask
+from medpriv.volumes.scans import read_numbers
 from medpriv.volumes.table import identity, read_table
 
 _COLUMNS = ("case", "rater", "mask")
@@ -28,7 +28,7 @@ class RatedCase:
     def read(self, path: Path) -> Array:
         """Return a mask on the grid of the case's first. 255 alone counts as 1."""
         try:
-            labels = read_mask(path, self.grid, 255, pad=False)
+            labels = read_numbers(path, self.grid, pad=False)
         except MedprivError as error:
             raise MedprivError(
                 f"Case {self.name}: {str(error).replace('the image', 'the first mask')}"

@@ -4,15 +4,15 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Self, TypeVar
 
 import torch
 
 from medpriv._errors import MedprivError
+from medpriv._threads import map_in_order
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -42,14 +42,8 @@ class Workers:
         if self._pool is None:
             context = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(self.count, context, _start_worker)
-        pending: deque[Future[_Result]] = deque()
         try:
-            for job in jobs:
-                pending.append(self._pool.submit(work, job))
-                if len(pending) > 2 * self.count:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+            yield from map_in_order(self._pool, work, jobs, 2 * self.count)
         except BrokenProcessPool as error:
             raise MedprivError(
                 "A worker process died, perhaps for lack of memory. Run the command again to "

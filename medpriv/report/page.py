@@ -1,11 +1,14 @@
 """One offline HTML page, built from released values only."""
 
+import base64
 from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from medpriv.privacy.statement import plain_sentence
+from medpriv.report.charts import noise_chart
+from medpriv.report.wording import METHODS, best_guess_percent, who_was_trusted
 
 SCORE_NAMES = {
     "test": "Model on the test split",
@@ -14,12 +17,24 @@ SCORE_NAMES = {
 }
 
 
-def render_report(statement: Mapping[str, Any], scores: Mapping[str, float]) -> str:
+def render_report(
+    statement: Mapping[str, Any], scores: Mapping[str, float], overlays: Mapping[str, bytes]
+) -> str:
+    """``overlays`` holds PNG pictures of public scans, by caption."""
     templates = Environment(
         loader=PackageLoader("medpriv.report", "."), autoescape=True, undefined=StrictUndefined
     )
+    templates.filters["png"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    private = statement["private"]
     return templates.get_template("page.html").render(
         statement=statement,
         sentence=plain_sentence(statement),
+        method=METHODS[statement["method"]],
+        trusted=who_was_trusted(statement),
+        best_guess=best_guess_percent(statement["epsilon"], statement["delta"])
+        if private
+        else None,
+        chart=noise_chart(statement["sites"]) if private else None,
         scores={SCORE_NAMES[name]: dice for name, dice in scores.items()},
+        overlays=overlays,
     )

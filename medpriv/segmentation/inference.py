@@ -1,5 +1,7 @@
 """Applying a network to a whole prepared scan."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from monai.inferers import sliding_window_inference
@@ -9,15 +11,16 @@ from medpriv.segmentation.network import channels_last, class_probabilities
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.scans import BACKGROUND
 
-_VOXELS_PER_BATCH = 2**18
+_VOXELS_PER_BATCH = 2**17  # More would overflow a CPU's cache.
+_AIR = 0.5  # Above the background: a sixth of typical tissue.
 
 
 @torch.no_grad()
 def predict(network: torch.nn.Module, image: torch.Tensor, patch: tuple[int, ...]) -> torch.Tensor:
     """Return (classes, x, y, z) probabilities, on the CPU, for a (channels, x, y, z) image."""
-    on_slices = len(patch) == 2
-    probabilities = sliding_window_inference(
-        image.permute(3, 0, 1, 2) if on_slices else image[None],
+    on_slices, box = len(patch) == 2, (slice(None), *_tissue_box(image, (*patch, 1)[:3]))
+    inside = sliding_window_inference(
+        image[box].permute(3, 0, 1, 2) if on_slices else image[box][None],
         patch,
         sw_batch_size=max(1, _VOXELS_PER_BATCH // int(np.prod(patch))),
         predictor=lambda windows: class_probabilities(network(channels_last(windows))),
@@ -26,8 +29,22 @@ def predict(network: torch.nn.Module, image: torch.Tensor, patch: tuple[int, ...
         sw_device=next(network.eval().parameters()).device,
         device="cpu",
     )
-    assert isinstance(probabilities, torch.Tensor)
-    return probabilities.permute(1, 2, 3, 0) if on_slices else probabilities[0]
+    assert isinstance(inside, torch.Tensor)
+    inside = inside.permute(1, 2, 3, 0) if on_slices else inside[0]
+    probabilities = torch.zeros(len(inside), *image.shape[1:])
+    probabilities[box] = inside
+    return probabilities
+
+
+def _tissue_box(image: torch.Tensor, least: tuple[int, ...]) -> Iterator[slice]:
+    """Leave out the air around the head, but keep at least one window's length."""
+    tissue: Array = (image.numpy() > BACKGROUND + _AIR).max(0)
+    for axis, (length, window) in enumerate(zip(tissue.shape, least, strict=True)):
+        used = np.flatnonzero(tissue.any(tuple({0, 1, 2} - {axis})))
+        first, last = (used[0], used[-1]) if len(used) else (0, length - 1)
+        size = min(length, max(window, last + 1 - first))
+        start = min(max(0, (first + last + 1 - size) // 2), length - size)
+        yield slice(start, start + size)
 
 
 def largest_component(labels: Array) -> Array:

@@ -1,79 +1,162 @@
-"""Finding the scans that a user named, and writing a mask for each."""
+"""Labelling many scans. Files are read and written in threads while the network works."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from medpriv._errors import MedprivError
+from medpriv._files import read_json, remove_partial_files, write_atomically, write_json
 from medpriv._progress import Progress, no_progress
+from medpriv._threads import map_ahead
+from medpriv.segmentation.label_inputs import Job
 from medpriv.segmentation.model import Segmenter
-from medpriv.volumes.manifest import mask_names, read_manifest
-from medpriv.volumes.nifti import find_nifti_files, write_nifti
-from medpriv.volumes.scans import read_image
+from medpriv.volumes.geometry import Array, Grid, resize
+from medpriv.volumes.nifti import nifti_stem, read_nifti, write_nifti
+from medpriv.volumes.pictures import overlay
+from medpriv.volumes.scans import blank_channels, prepare_image, read_image
+from medpriv.volumes.table import write_table
 
-
-@dataclass(frozen=True)
-class Job:
-    images: tuple[Path, ...]
-    mask: Path
+FORMAT = 1
+TABLE = "labelling.csv"
+_MARKER = ".labelling.json"
 
 
 @dataclass
 class Outcome:
-    written: int = 0
-    kept: int = 0
-    faults: list[str] = field(default_factory=list)
+    job: Job
+    #: ``labelled``, ``kept`` or ``failed``.
+    status: str = "labelled"
+    millilitres: list[float] = field(default_factory=list)
+    message: str = ""
 
 
-def find_jobs(inputs: Sequence[Path], output: Path, channels: Sequence[str]) -> list[Job]:
-    """List the scans in folders, files and manifests, with where each one's mask goes."""
-    scans = list(dict.fromkeys(scan for path in inputs for scan in _scans(path, output, channels)))
-    root = inputs[0] if len(inputs) == 1 and inputs[0].is_dir() else None
-    names = mask_names([scan[0] for scan in scans], root)
-    jobs = [Job(scan, output / name) for scan, name in zip(scans, names, strict=True)]
-    sources = {image.resolve() for scan in scans for image in scan}
-    for job in jobs:
-        if job.mask.resolve() in sources:
-            raise MedprivError(f"{job.mask}: a mask would replace this scan. Use another --output.")
-    return jobs
+@dataclass
+class _Work:
+    outcome: Outcome
+    grid: Grid | None = None
+    #: The prepared scan, and then its class probabilities.
+    volume: torch.Tensor | None = None
+    raw: Array | None = None
 
 
-def label_scans(
-    model: Segmenter,
-    jobs: Sequence[Job],
-    *,
-    overwrite: bool = False,
-    progress: Progress = no_progress,
-) -> Outcome:
-    """Label every job that can be read. Existing masks are kept unless ``overwrite`` is set."""
-    outcome = Outcome()
-    for done, job in enumerate(jobs, 1):
-        if job.mask.exists() and not overwrite:
-            outcome.kept += 1
-        else:
-            try:
-                values, grid = read_image(job.images, len(model.spec.task.channels))
-                write_nifti(job.mask, model.segment(values, grid), grid)
-                outcome.written += 1
-            except MedprivError as error:
-                outcome.faults.append(str(error))
-        progress("Labelling", done, len(jobs))
-    return outcome
+@dataclass(frozen=True)
+class Labeller:
+    model: Segmenter
+    output: Path
+    overwrite: bool = False
+    probabilities: bool = False
+    overlays: bool = False
+
+    def run(self, jobs: Sequence[Job], progress: Progress = no_progress) -> list[Outcome]:
+        """Label every job that can be read, and list them all in the folder's table."""
+        self._claim_folder()
+        outcomes = []
+        progress("Labelling", 0, len(jobs))
+        for outcome in map_ahead(self._write, map(self._infer, map_ahead(self._read, jobs))):
+            outcomes.append(outcome)
+            progress("Labelling", len(outcomes), len(jobs))
+        self._write_table(outcomes)
+        if all(outcome.status != "failed" or not outcome.job.mask.exists() for outcome in outcomes):
+            self._mark(self.model.digest())
+        return outcomes
+
+    def _claim_folder(self) -> None:
+        """Never let one model's masks pass for another's."""
+        marker, own = self.output / _MARKER, self.model.digest()
+        earlier = read_json(marker, version=FORMAT)["model"] if marker.exists() else own
+        if earlier != own and not self.overwrite:
+            raise MedprivError(
+                f"{self.output} holds another model's masks. Use another --output, or --overwrite."
+            )
+        self._mark(own if earlier == own else "several")
+        remove_partial_files(self.output)
+
+    def _mark(self, model: str) -> None:
+        write_json(self.output / _MARKER, {"format": FORMAT, "model": model})
+
+    def _read(self, job: Job) -> _Work:
+        work, task = _Work(Outcome(job)), self.model.spec.task
+        with _recording_faults(work.outcome):
+            if job.fault:
+                raise MedprivError(job.fault)
+            if job.mask.exists() and not self.overwrite:
+                work.outcome.status = "kept"
+                self._measure_kept(work.outcome)
+                if all(path.exists() for path in self._extras(job).values()):
+                    return work
+            values, work.grid = read_image(job.images, len(task.channels))
+            work.outcome.message += " ".join(blank_channels(values, job.images))
+            work.raw = values if self.overlays else None
+            work.volume = prepare_image(values, work.grid, task)
+        return work
+
+    def _infer(self, work: _Work) -> _Work:
+        if work.volume is not None:
+            work.volume = self.model.probabilities(work.volume)
+        return work
+
+    def _write(self, work: _Work) -> Outcome:
+        outcome, grid, extras = work.outcome, work.grid, self._extras(work.outcome.job)
+        if grid is None or work.volume is None:
+            return outcome
+        with _recording_faults(outcome):
+            labels = self.model.labels(work.volume, grid)
+            if self.probabilities:
+                chances = grid.from_ras(
+                    resize(work.volume, grid.ras_shape).permute(1, 2, 3, 0).numpy()
+                )
+                write_nifti(
+                    extras["probabilities"],
+                    chances[..., 0] if chances.shape[3] == 1 else chances,
+                    grid,
+                )
+            if work.raw is not None:
+                write_atomically(extras["overlay"], overlay(work.raw, labels, grid))
+            if outcome.status != "kept":
+                self.model.spec.task.write_mask(outcome.job.mask, labels, grid)
+                outcome.millilitres = self._millilitres(labels, grid)
+        return outcome
+
+    def _extras(self, job: Job) -> dict[str, Path]:
+        stem = nifti_stem(job.mask.name)
+        names = {"probabilities": f"{stem}.probabilities.nii.gz"} if self.probabilities else {}
+        names |= {"overlay": f"{stem}.png"} if self.overlays else {}
+        return {kind: job.mask.with_name(name) for kind, name in names.items()}
+
+    def _measure_kept(self, outcome: Outcome) -> None:
+        try:
+            _, grid = read_nifti(outcome.job.mask)
+            labels = self.model.spec.task.read_mask(outcome.job.mask, grid)
+            outcome.millilitres = self._millilitres(labels, grid)
+        except MedprivError as error:
+            outcome.message = str(error)
+
+    def _millilitres(self, labels: Array, grid: Grid) -> list[float]:
+        counts = np.bincount(labels[labels > 0], minlength=len(self.model.spec.task.classes) + 1)
+        return list((counts[1:] * abs(np.linalg.det(grid.affine)) / 1000).round(3).tolist())
+
+    def _write_table(self, outcomes: Sequence[Outcome]) -> None:
+        classes = self.model.spec.task.classes
+        rows: list[list[object]] = [
+            ["scan", "mask", "status", *(f"{name}_ml" for name in classes), "message"]
+        ]
+        for each in outcomes:
+            mask = "" if each.status == "failed" else str(each.job.mask.relative_to(self.output))
+            volumes: Sequence[object] = each.millilitres or [""] * len(classes)
+            rows.append([str(each.job.images[0]), mask, each.status, *volumes, each.message])
+        write_table(self.output / TABLE, rows)
 
 
-def _scans(path: Path, output: Path, channels: Sequence[str]) -> list[tuple[Path, ...]]:
-    if not path.exists():
-        raise MedprivError(f"{path}: no such file or folder.")
-    if path.suffix.lower() == ".csv":
-        return [case.images for case in read_manifest(path, sequences=channels, study=False).cases]
-    if not path.is_dir():
-        return [(path,)]
-    masks_inside = path.resolve() in output.resolve().parents
-    found: list[tuple[Path, ...]] = [
-        (file,)
-        for file in find_nifti_files(path)
-        if not (masks_inside and output.resolve() in file.resolve().parents)
-    ]
-    if not found:
-        raise MedprivError(f"{path}: no .nii or .nii.gz files in this folder.")
-    return found
+@contextmanager
+def _recording_faults(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except MedprivError as error:
+        outcome.status, outcome.message = "failed", str(error)
+    except (OSError, MemoryError) as error:
+        cause = getattr(error, "strerror", "not enough memory")
+        outcome.status, outcome.message = "failed", f"{outcome.job.mask}: {cause}."

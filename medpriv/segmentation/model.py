@@ -1,5 +1,6 @@
 """A trained model and its folder: ``weights.safetensors`` and ``model.json``."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save
 
 from medpriv._errors import MedprivError
 from medpriv._files import read_json, write_atomically, write_json
-from medpriv._spec import Positive, Spec
+from medpriv._spec import Positive, Spec, digest
 from medpriv.segmentation.inference import largest_component, predict
 from medpriv.segmentation.network import NetworkSpec, build_network
 from medpriv.volumes.geometry import Array, Grid
@@ -43,9 +44,15 @@ class Segmenter(ABC):
     @abstractmethod
     def save(self, folder: Path, statement: Mapping[str, Any]) -> None: ...
 
+    @abstractmethod
+    def digest(self) -> str: ...
+
     def segment(self, values: Array, grid: Grid) -> Array:
         """Return the labels of a raw scan, on its own grid."""
-        labels = restore_mask(self.probabilities(prepare_image(values, grid, self.spec.task)), grid)
+        return self.labels(self.probabilities(prepare_image(values, grid, self.spec.task)), grid)
+
+    def labels(self, probabilities: torch.Tensor, grid: Grid) -> Array:
+        labels = restore_mask(probabilities, grid)
         return largest_component(labels) if self.spec.largest_component else labels
 
     def _describe(self, folder: Path, statement: Mapping[str, Any], **more: Any) -> None:
@@ -68,6 +75,10 @@ class Model(Segmenter):
 
     def to(self, device: torch.device | str) -> None:
         self.network.to(device)
+
+    def digest(self) -> str:
+        weights = hashlib.sha256(_weight_bytes(self.network)).hexdigest()
+        return digest([self.spec.digest(), weights])
 
     def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
@@ -105,6 +116,9 @@ class Ensemble(Segmenter):
         for member in self.members:
             member.to(device)
 
+    def digest(self) -> str:
+        return digest([*(member.digest() for member in self.members), *self.weights])
+
     def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
         for name, member in zip(self.names, self.members, strict=True):
             member.save(folder / name, statement)
@@ -132,8 +146,11 @@ def load_model(folder: Path) -> Segmenter:
 
 
 def save_weights(network: torch.nn.Module, path: Path) -> None:
-    weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
-    write_atomically(path, save(weights))
+    write_atomically(path, _weight_bytes(network))
+
+
+def _weight_bytes(network: torch.nn.Module) -> bytes:
+    return save({name: value.cpu().contiguous() for name, value in network.state_dict().items()})
 
 
 def load_weights(network: torch.nn.Module, path: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress
 from medpriv.ensemble.codecs.base import FittedSettings
-from medpriv.segmentation.labelling import find_jobs
+from medpriv.segmentation.label_inputs import find_jobs
 from medpriv.segmentation.model import load_model
 from medpriv.study.codec_source import FILE_NAME
 from medpriv.study.config import StudyConfig
@@ -16,7 +16,7 @@ from medpriv.study.context import Context, check_device
 from medpriv.study.method import Method, Preview, Product
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.vote import Vote
-from medpriv.volumes.checks import check_cases
+from medpriv.volumes.checks import survey_cases
 from medpriv.volumes.manifest import Case, read_manifest
 
 # What the teachers were made from. The new vote has its own budget and scans.
@@ -66,7 +66,8 @@ class BatchVote:
         new = [Case("the new public scans", "", "public", job.images, None) for job in jobs]
         # Checking them together refuses a protected scan among the new ones.
         cases = (*context.protected_cases(), *new)
-        check_cases(cases, len(task.channels), len(task.classes), progress, task.spacing)
+        survey = survey_cases(cases, len(task.channels), task.label_map, task.spacing, progress)
+        survey.require_sound([job.fault for job in jobs if job.fault])
         context = replace(
             context, manifest=replace(manifest, cases=(*manifest.split("train"), *new))
         )

@@ -15,7 +15,7 @@ from medpriv.study.context import Context
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.nifti import find_nifti_files, read_nifti
-from medpriv.volumes.scans import one_hot, read_mask, voxel_hash
+from medpriv.volumes.scans import Task, one_hot, voxel_hash
 
 FILE_NAME = "codec.safetensors"
 
@@ -52,10 +52,10 @@ def public_masks(context: Context) -> Iterator[torch.Tensor]:
     protected = {}
     for case in context.protected_cases():
         assert case.mask is not None
-        protected[_outline_hash(*_read(case.mask, classes))] = case
+        protected[_outline_hash(*_read(case.mask, context.task))] = case
     found = False
     for path in _mask_files(context, settings.masks):
-        labels, grid = _read(path, classes)
+        labels, grid = _read(path, context.task)
         if not labels.any():
             continue
         if owner := protected.get(_outline_hash(labels, grid)):
@@ -77,9 +77,9 @@ def _mask_files(context: Context, source: Path) -> list[Path]:
     return [case.mask for case in cases if case.mask]
 
 
-def _read(path: Path, classes: int) -> tuple[Array, Grid]:
+def _read(path: Path, task: Task) -> tuple[Array, Grid]:
     _, grid = read_nifti(path)
-    return read_mask(path, grid, classes), grid
+    return task.read_mask(path, grid), grid
 
 
 def _outline_hash(labels: Array, grid: Grid) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
+from medpriv._progress import Progress
 from medpriv._spec import Count, Location, Names, Positive, Spec
 from medpriv.dpsgd.training import DpsgdSpec
 from medpriv.ensemble.codecs.catalogue import CodecSpec
@@ -14,14 +15,17 @@ from medpriv.federation.messages import Trust
 from medpriv.privacy.ledger import Cap
 from medpriv.segmentation.network import NetworkSpec
 from medpriv.segmentation.training import TrainingSpec
+from medpriv.volumes.checks import Survey, survey_cases
+from medpriv.volumes.manifest import Manifest
 from medpriv.volumes.phantoms import PhantomSpec
-from medpriv.volumes.scans import Spacing
+from medpriv.volumes.scans import Number, Numbers, Spacing, Task
 
 
 class DataConfig(Spec):
     cases: Location | None = None
     phantoms: PhantomSpec | None = None
-    classes: Names = Field(("lesion",), min_length=1, max_length=254)
+    #: Names for the labels 1, 2, 3, or the numbers in mask files by name.
+    classes: Names | dict[str, Number | Numbers] = ("lesion",)
     channels: Names = ()
     spacing: Spacing = (None, None, None)
     test_is_public: bool = False
@@ -31,6 +35,28 @@ class DataConfig(Spec):
         if self.cases is None and self.phantoms is None:
             raise ValueError("name your manifest with --data.cases FILE")
         return self
+
+    @model_validator(mode="after")
+    def _labels_are_distinct(self) -> Self:
+        task = self.task(("any",))
+        numbers = [number for group in task.labels for number in group]
+        if len(set(numbers)) < len(numbers):
+            raise ValueError(
+                "classes gives a number to two classes, or 0 to one that is not background"
+            )
+        return self
+
+    def task(self, channels: tuple[str, ...]) -> Task:
+        if not isinstance(self.classes, dict):
+            return Task(channels=channels, classes=self.classes, spacing=self.spacing)
+        groups = {name: (n,) if isinstance(n, int) else n for name, n in self.classes.items()}
+        background = tuple(dict.fromkeys([0, *groups.pop("background", ())]))
+        labels = (background, *groups.values())
+        return Task(channels=channels, classes=tuple(groups), spacing=self.spacing, labels=labels)
+
+    def survey(self, manifest: Manifest, progress: Progress) -> Survey:
+        channels, labels = len(self.channels or manifest.sequences), self.task(("any",)).label_map
+        return survey_cases(manifest.cases, channels or None, labels, self.spacing, progress)
 
 
 class PrivacyConfig(Spec):

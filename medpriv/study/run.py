@@ -1,5 +1,6 @@
 """A job from its config to its release."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +22,12 @@ from medpriv.study.pate import Pate
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.scores import score_study
 from medpriv.study.styles import style_folder
-from medpriv.volumes.checks import check_cases
-from medpriv.volumes.manifest import read_manifest
+from medpriv.volumes.manifest import parse_manifest
+from medpriv.volumes.nifti import nifti_stem
 from medpriv.volumes.phantoms import write_phantoms
-from medpriv.volumes.scans import Task
+from medpriv.volumes.pictures import overlay
+from medpriv.volumes.scans import read_image
+from medpriv.volumes.sequences import unnamed_channels
 
 _METHODS: dict[str, Callable[[Context], Method]] = {
     "pate": Pate,
@@ -32,6 +35,7 @@ _METHODS: dict[str, Callable[[Context], Method]] = {
     "nonprivate": NonPrivate,
 }
 _SCORES_FORMAT = 1
+_OVERLAYS = 6
 
 
 class Job(Protocol):
@@ -58,15 +62,13 @@ class Study:
             # A real run keeps its phantoms; a dry run's go with its scratch folder.
             place = folder.private if scratch == folder.scratch else scratch
             path = write_phantoms(data.phantoms, place / "phantoms")
-        manifest = read_manifest(path, sequences=data.channels)
+        manifest, faults = parse_manifest(path, sequences=data.channels)
+        survey = data.survey(manifest, progress).require_sound(faults)
+        for warning in survey.warnings:
+            logging.getLogger("medpriv").warning("Warning: %s", warning)
         if not manifest.split("train"):
             raise MedprivError(f"{path}: no row has split 'train', so there is nothing to learn.")
-        names = data.channels or manifest.sequences
-        count = check_cases(
-            manifest.cases, len(names) or None, len(data.classes), progress, data.spacing
-        )
-        channels = names or tuple(f"channel{index}" for index in range(count))
-        task = Task(channels=channels, classes=data.classes, spacing=data.spacing)
+        task = data.task(data.channels or manifest.sequences or unnamed_channels(survey.channels))
         context = Context(config, manifest, task, folder, scratch, progress, home=folder)
         return context, _METHODS[config.method](context)
 
@@ -131,6 +133,19 @@ def _publish(context: Context, product: Product) -> Summary:
         write_json(folder.private / "scores.json", {"format": _SCORES_FORMAT, **scores})
     public = {n: score["dice"] for n, score in scores.items() if config.data.test_is_public}
     write_json(folder.draft / "privacy.json", statement)
-    write_atomically(folder.draft / "report.html", render_report(statement, public))
+    write_atomically(
+        folder.draft / "report.html", render_report(statement, public, _overlays(context, product))
+    )
     folder.publish()
     return Summary(folder, statement, public, bool(scores) and not public)
+
+
+def _overlays(context: Context, product: Product) -> dict[str, bytes]:
+    """Picture the released model's masks on the first public scans."""
+    pictures: dict[str, bytes] = {}
+    for case in context.manifest.split("public")[:_OVERLAYS] if product.model else ():
+        assert product.model is not None
+        values, grid = read_image(case.images)
+        caption = f"{len(pictures) + 1}. {nifti_stem(case.images[0].name)}"
+        pictures[caption] = overlay(values, product.model.segment(values, grid), grid)
+    return pictures

@@ -10,7 +10,7 @@ from medpriv.study.context import Context
 from medpriv.study.styles import Styles
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import mask_names
-from medpriv.volumes.scans import read_image, read_mask
+from medpriv.volumes.scans import read_image
 
 
 def score_study(
@@ -41,7 +41,7 @@ def _test_masks(
     for done, case in enumerate(cases, 1):
         assert case.mask is not None
         values, grid = read_image(case.images)
-        truth = read_mask(case.mask, grid, len(context.task.classes))
+        truth = context.task.read_mask(case.mask, grid)
         yield case.patient, of_site.get(case.site, model).segment(values, grid), truth
         context.progress("Scoring", done, len(cases))
 
@@ -53,7 +53,5 @@ def _released_labels(context: Context) -> Iterator[tuple[str, Array, Array]]:
     for case, name in zip(cases, mask_names([case.images[0] for case in cases]), strict=True):
         if case.mask and (folder / name).exists():
             _, grid = read_image(case.images)
-            masks = (
-                read_mask(p, grid, len(context.task.classes)) for p in (folder / name, case.mask)
-            )
+            masks = (context.task.read_mask(p, grid) for p in (folder / name, case.mask))
             yield case.patient, next(masks), next(masks)

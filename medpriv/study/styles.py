@@ -14,7 +14,6 @@ from medpriv.clustering.folder import label_maps
 from medpriv.segmentation.model import Model, Segmenter
 from medpriv.study.context import Context
 from medpriv.volumes.manifest import mask_names
-from medpriv.volumes.nifti import write_nifti
 from medpriv.volumes.scans import prepare_mask, read_image
 from medpriv.volumes.store import StoredScan
 
@@ -76,7 +75,9 @@ def styles_of_models(context: Context, models: dict[str, Segmenter]) -> Styles:
     names = mask_names([public.case.images[0] for public in context.public])
     for public, masks, name in zip(context.public, drawn, names, strict=True):
         for style, labels in enumerate(label_maps(clustering, clustering.predict([masks])[0])):
-            write_nifti(style_folder(context, style) / "labels" / name, labels, public.grid)
+            context.task.write_mask(
+                style_folder(context, style) / "labels" / name, labels, public.grid
+            )
             mask = prepare_mask(labels, public.grid, context.task)
             labelled[style].append(StoredScan.create(context.scratch, public.scan.image(), mask))
     return teach_styles(context, clustering, labelled)

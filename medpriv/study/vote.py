@@ -28,7 +28,6 @@ from medpriv.study.context import Context
 from medpriv.study.ledgers import AGGREGATOR, file_name
 from medpriv.study.method import Preview
 from medpriv.volumes.manifest import mask_names
-from medpriv.volumes.nifti import write_nifti
 from medpriv.volumes.scans import one_hot, read_image, restore_mask
 from medpriv.volumes.store import StoredScan
 
@@ -164,7 +163,9 @@ class Vote:
         """Give the scans that got no vote the released model's labels, which cost nothing."""
         for index in sorted(set(range(len(self.names))) - set(self.chosen)):
             values, grid = read_image(self.context.public[index].case.images)
-            write_nifti(folder / "labels" / self.names[index], model.segment(values, grid), grid)
+            self.context.task.write_mask(
+                folder / "labels" / self.names[index], model.segment(values, grid), grid
+            )
 
     def site(self, name: str, workers: Workers) -> Site:
         context = self.context
@@ -194,7 +195,7 @@ class Vote:
             labels = snap_to_scan(maps, image, public.spacing) if snap else to_rough_labels(maps)
             mask = torch.from_numpy(largest_component(labels) if single else labels)
             native = restore_mask(one_hot(mask, classes), public.grid)
-            write_nifti(folder / "labels" / self.names[index], native, public.grid)
+            self.context.task.write_mask(folder / "labels" / self.names[index], native, public.grid)
             yield StoredScan.create(self.context.scratch, image, mask)
 
     def _plans(self, scans: int) -> dict[str, VotePlan]:

@@ -1,46 +1,131 @@
 """Opening every file of a cohort before anything is trained or spent."""
 
-from collections import Counter
-from collections.abc import Sequence
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
 
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
+from medpriv._threads import map_ahead
+from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.label_map import LabelMap
 from medpriv.volumes.manifest import Case, raise_faults
-from medpriv.volumes.scans import Spacing, read_image, read_mask, voxel_hash, working_shape
+from medpriv.volumes.scans import (
+    Spacing,
+    blank_channels,
+    read_image,
+    read_numbers,
+    to_classes,
+    working_shape,
+)
+
+_MOST_LABELS = 64
 
 
-def check_cases(
+@dataclass
+class Finding:
+    case: Case
+    grid: Grid | None = None
+    #: One per channel; ``None`` for a blank one.
+    signatures: list[bytes | None] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Survey:
+    findings: list[Finding]
+    channels: int
+    faults: list[str]
+    warnings: list[str]
+
+    def require_sound(self, earlier_faults: Sequence[str] = ()) -> "Survey":
+        raise_faults([*earlier_faults, *self.faults])
+        return self
+
+
+def survey_cases(
     cases: Sequence[Case],
-    channels: int | None,
-    classes: int,
-    progress: Progress = no_progress,
+    channels: int | None = None,
+    labels: LabelMap | None = None,
     spacing: Spacing = (None, None, None),
-) -> int:
-    """Raise one error that lists the faulty files. Return the number of channels."""
-    faults: list[str] = []
-    counts: dict[Case, int] = {}
-    owners: dict[str, Case] = {}
-    for done, case in enumerate(cases, 1):
-        try:
-            values, grid = read_image(case.images, channels)
-            working_shape(grid, spacing)
-            counts[case] = values.shape[3]
-            voxels = voxel_hash(values, grid)
-            if (owner := owners.setdefault(voxels, case)).patient != case.patient:
-                faults.append(
-                    f"{case.images[0]}: the same scan is filed under {owner.patient} and "
-                    f"{case.patient}, which would break the guarantee. Give each person one ID."
-                )
-            if case.mask:
-                read_mask(case.mask, grid, classes)
-        except MedprivError as error:
-            faults.append(str(error))
-        progress("Checking files", done, len(cases))
-    usual = Counter(counts.values()).most_common(1)[0][0] if counts else 0
+    progress: Progress = no_progress,
+) -> Survey:
+    """Find every fault in the files. Without ``labels``, any few whole numbers pass."""
+    findings = []
+    for finding in map_ahead(
+        partial(_inspect, channels=channels, labels=labels, spacing=spacing), cases
+    ):
+        findings.append(finding)
+        progress("Checking files", len(findings), len(cases))
+    readable = [finding for finding in findings if finding.grid]
+    usual = Counter(len(f.signatures) for f in readable).most_common(1)[0][0] if readable else 0
+    faults = [fault for finding in findings for fault in finding.faults]
     faults += [
-        f"{case.images[0]}: the scan has {count} channel(s), but most others have {usual}."
-        for case, count in counts.items()
-        if count != usual
+        f"{f.case.images[0]}: the scan has {len(f.signatures)} channel(s), but most others have "
+        f"{usual}. Channels go on the last axis."
+        for f in readable
+        if len(f.signatures) != usual
     ]
-    raise_faults(faults)
-    return usual
+    faults += _shared_scans(readable)
+    warnings = [warning for finding in findings for warning in finding.warnings]
+    return Survey(findings, usual, list(dict.fromkeys(faults)), warnings)
+
+
+def _inspect(
+    case: Case, channels: int | None, labels: LabelMap | None, spacing: Spacing
+) -> Finding:
+    finding = Finding(case)
+    try:
+        values, finding.grid = read_image(case.images, channels)
+        finding.signatures = [_signature(c) for c in np.moveaxis(finding.grid.to_ras(values), 3, 0)]
+        finding.warnings = blank_channels(values, case.images)
+        working_shape(finding.grid, spacing)
+    except MedprivError as error:
+        finding.faults.append(str(error))
+    if case.mask:
+        try:
+            numbers = read_numbers(case.mask, finding.grid)
+            finding.labels = np.unique(numbers[numbers > 0]).tolist()
+            if len(finding.labels) > max(
+                _MOST_LABELS, sum(map(len, labels.values)) if labels else 0
+            ):
+                raise MedprivError(
+                    f"{case.mask}: this mask holds intensities. Are image and mask swapped?"
+                )
+            if labels:
+                to_classes(case.mask, numbers, labels)
+        except MedprivError as error:
+            finding.faults.append(str(error))
+    return finding
+
+
+def _signature(channel: Array) -> bytes | None:
+    """Recognise a sequence under another name, number type, axis order or intensity scale."""
+    rises = channel[1:] > channel[:-1] if len(channel) > 1 else channel > channel.min()
+    return hashlib.sha256(np.packbits(rises).tobytes()).digest() if rises.any() else None
+
+
+def _shared_scans(findings: Sequence[Finding]) -> Iterator[str]:
+    holders: dict[bytes, dict[str, Finding]] = defaultdict(dict)
+    wholes: dict[frozenset[bytes | None], dict[str, Finding]] = defaultdict(dict)
+    for finding in findings:
+        wholes[frozenset(finding.signatures)].setdefault(finding.case.patient, finding)
+        for signature in filter(None, finding.signatures):
+            holders[signature].setdefault(finding.case.patient, finding)
+    everyone = len({finding.case.patient for finding in findings})
+    # A channel that every patient has alike is an atlas, and nobody's scan.
+    shared = [group for group in holders.values() if len(group) < max(everyone, 3)]
+    for group in (*shared, *(group for whole, group in wholes.items() if any(whole))):
+        first, *others = (finding.case for finding in group.values())
+        for case in others:
+            yield (
+                f"{case.images[0]}: the same scan is filed under {first.patient} "
+                f"({first.images[0].name}) "
+                f"and {case.patient}, which would break the guarantee. Give each person one ID."
+            )

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from medpriv._errors import MedprivError
 from medpriv.volumes.nifti import file_hash, nifti_stem
+from medpriv.volumes.sequences import column_for, unnamed_channels
 from medpriv.volumes.table import identity, read_table
 
 SPLITS = ("train", "public", "test")
 _COLUMNS = ("patient", "site", "split", "image", "mask")
-_SHOWN_FAULTS = 50
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,15 @@ class Manifest:
 
 
 def read_manifest(path: Path, *, sequences: Sequence[str] = (), study: bool = True) -> Manifest:
-    """Read a manifest, putting ``image_<name>`` columns in the order of ``sequences``.
+    manifest, faults = parse_manifest(path, sequences=sequences, study=study)
+    raise_faults(faults)
+    return manifest
+
+
+def parse_manifest(
+    path: Path, *, sequences: Sequence[str] = (), study: bool = True
+) -> tuple[Manifest, list[str]]:
+    """Return a manifest and its faults, with ``image_<name>`` columns ordered as ``sequences``.
 
     Without ``study`` only the image columns are needed, as for labelling.
     """
@@ -65,15 +73,14 @@ def read_manifest(path: Path, *, sequences: Sequence[str] = (), study: bool = Tr
             faults.append(f"{where}: a {split} row needs a mask.")
         images = tuple(table.locate(row[name]) for name in columns)
         mask = table.locate(row["mask"]) if row["mask"] else None
-        cases.append(Case(identity(row["patient"]), identity(row["site"]), split, images, mask))
-    raise_faults(faults or ([f"{path}: {f}" for f in _identity_faults(cases)] if study else []))
+        if all(row[name] for name in columns):
+            cases.append(Case(identity(row["patient"]), identity(row["site"]), split, images, mask))
+    faults += [f"{path}: {fault}" for fault in _identity_faults(cases) if study]
     names = tuple(name.removeprefix("image_") for name in columns if name != "image")
-    return Manifest(path, tuple(cases), names)
+    return Manifest(path, tuple(cases), names), faults
 
 
 def raise_faults(faults: Sequence[str]) -> None:
-    if len(faults) > _SHOWN_FAULTS:
-        faults = [*faults[:_SHOWN_FAULTS], f"... and {len(faults) - _SHOWN_FAULTS} more."]
     if faults:
         raise MedprivError("\n".join(faults))
 
@@ -98,10 +105,12 @@ def _image_columns(path: Path, header: list[str], sequences: Sequence[str]) -> l
         raise MedprivError(f"{path}: use either an image column or image_<name> columns, not both.")
     if not named:
         return ["image"]
-    wanted = [f"image_{name.lower()}" for name in sequences]
-    if missing := [name for name in wanted if name not in named]:
+    if not sequences or tuple(sequences) == unnamed_channels(len(named)):
+        return named
+    wanted = {name: column_for(name, named) for name in sequences}
+    if missing := [f"image_{name.lower()}" for name, column in wanted.items() if not column]:
         raise MedprivError(f"{path}: no column named {', '.join(missing)}, which the model needs.")
-    return wanted or named
+    return [column for column in wanted.values() if column]
 
 
 def _identity_faults(cases: Sequence[Case]) -> list[str]:

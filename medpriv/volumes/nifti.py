@@ -8,7 +8,7 @@ import gzip
 import hashlib
 import io
 import math
-import zlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip, isal_zlib
 from nibabel.affines import voxel_sizes
 from nibabel.spatialimages import HeaderDataError
 
@@ -27,6 +28,19 @@ MAX_VALUES = 2**29
 _SUFFIXES = (".nii.gz", ".nii", ".hdr")
 _SLACK_BYTES = 2**24  # Room for header extensions and padding.
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+_PIECE_BYTES = 2**24
+_ZlibError: Any = isal_zlib.error
+_IMPOSTORS = {
+    rb".{128}DICM": "this is DICOM. Convert it to NIfTI, for example with dcm2niix",
+    rb"\x1f\x8b": "it was compressed twice. Unpack it once",
+    rb"version https://git-lfs": "this is a Git LFS pointer. Fetch the scan with git lfs pull",
+    rb"[./\w]*annex/objects": "this is a git-annex pointer. Fetch the scan with git annex get",
+    rb"\s*<(!doctype|html)": "this is a web page, not a NIfTI file. Download the scan again",
+    rb"\0\x05\x16\x07": "this is a macOS ._ stub, not the scan",
+    rb"NRRD": "this is NRRD. Export it as NIfTI",
+    rb"\\\x01\0\0.{344}|\0\0\x01\\.{344}": "this is Analyze 7.5, which has no reliable orientation",
+    rb"\\\x01\0\0|\0\0\x01\\": "the file is truncated. Copy it again",
+}
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
@@ -69,12 +83,23 @@ def read_nifti(path: Path) -> tuple[Array, Grid]:
         raise MedprivError(f"{path}: {missing} is missing.") from error
     except EOFError as error:
         raise MedprivError(f"{path}: the file is truncated. Copy it again.") from error
-    except (gzip.BadGzipFile, zlib.error, HeaderDataError) as error:
+    except (gzip.BadGzipFile, _ZlibError, HeaderDataError) as error:
         raise MedprivError(f"{path}: the file is corrupt ({error}). Copy it again.") from error
     except OSError as error:
         raise MedprivError(f"{path}: {error.strerror}.") from error
+    except MemoryError as error:
+        raise MedprivError(f"{path}: there is not enough memory to read it.") from error
     except MedprivError as error:
         raise MedprivError(f"{path}: {error}.") from error
+
+
+def count_channels(path: Path) -> int | None:
+    """Read only the header. A faulty file gives ``None``; reading it will name the cause."""
+    try:
+        with _open(path) as stream:
+            return _checked_shape(_parse_header(stream.read(540)))[3]
+    except (OSError, EOFError, _ZlibError, HeaderDataError, MedprivError):
+        return None
 
 
 def write_nifti(path: Path, data: Array, grid: Grid) -> None:
@@ -87,7 +112,7 @@ def write_nifti(path: Path, data: Array, grid: Grid) -> None:
     else:
         for name, value in grid.header_fields.items():
             image.header[name] = value
-    write_atomically(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+    write_atomically(path, igzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
 
 
 def _voxel_file(header: Path) -> Path:
@@ -97,7 +122,7 @@ def _voxel_file(header: Path) -> Path:
 @contextmanager
 def _open(path: Path) -> Iterator[io.BufferedIOBase]:
     with path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        yield igzip.IGzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _parse_header(start: bytes) -> Any:
@@ -107,8 +132,9 @@ def _parse_header(start: bytes) -> Any:
         return nib.Nifti2Header(start, check=False)
     if not start:
         raise MedprivError("the file is empty")
-    if start[128:132] == b"DICM":
-        raise MedprivError("this is DICOM. Convert it to NIfTI, for example with dcm2niix")
+    for pattern, cause in _IMPOSTORS.items():
+        if re.match(pattern, start, re.DOTALL | re.IGNORECASE):
+            raise MedprivError(cause)
     raise MedprivError("this is not a NIfTI file")
 
 
@@ -122,9 +148,10 @@ def _checked_shape(header: Any) -> tuple[int, ...]:
 
 
 def _grid(header: Any, shape: tuple[int, ...]) -> Grid:
+    header = _with_valid_qform(header)
     forms = [header.get_sform()] if header["sform_code"] > 0 else []
     if header["qform_code"] > 0:
-        forms.append(_qform(header))
+        forms.append(header.get_qform())
     if not forms:
         raise MedprivError("it has no qform or sform, so left and right are unknown")
     affine = forms[0].astype(np.float64)
@@ -140,7 +167,7 @@ def _grid(header: Any, shape: tuple[int, ...]) -> Grid:
     return Grid(shape, affine, {name: header[name].copy() for name in _GEOMETRY_FIELDS})
 
 
-def _qform(header: Any) -> Array:
+def _with_valid_qform(header: Any) -> Any:
     # Converters round quaternions to just over length 1, and leave the handedness at 0.
     header = header.copy()
     names = ("quatern_b", "quatern_c", "quatern_d")
@@ -148,7 +175,7 @@ def _qform(header: Any) -> Array:
     for name in names:
         header[name] = header[name] / length
     header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
-    return np.asarray(header.get_qform())
+    return header
 
 
 def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> Array:
@@ -162,16 +189,20 @@ def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> A
         raise MedprivError("its header places the voxels at an impossible offset")
     first_free = int(header["sizeof_hdr"]) + 4 if header["magic"].item().startswith(b"n+") else 0
     stream.seek(max(int(header["vox_offset"]), first_free))
-    raw = stream.read(size := math.prod(shape) * dtype.itemsize)
-    if len(raw) < size:
-        raise EOFError
+    pieces, left = [], math.prod(shape) * dtype.itemsize
+    while left:  # Piece by piece, so that a false header claims no memory.
+        pieces.append(stream.read(wanted := min(left, _PIECE_BYTES)))
+        left -= wanted
+        if len(pieces[-1]) < wanted:
+            raise EOFError
     if len(stream.read(_SLACK_BYTES)) == _SLACK_BYTES:  # Reaching the end tests the checksum.
         raise MedprivError("it holds far more data than its header describes")
-    values = np.frombuffer(raw, dtype).reshape(shape, order="F").astype(np.float32)
+    values = np.concatenate([np.frombuffer(piece, dtype) for piece in pieces], dtype=np.float32)
+    values = values.reshape(shape, order="F")
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         values = values * np.float32(slope) + np.float32(intercept)
-    if not np.isfinite(values).all():
+    if (dtype.kind == "f" or slope not in (None, 1)) and not np.isfinite(values).all():
         if np.isinf(values).any():
             raise MedprivError("it holds infinite values")
         values[np.isnan(values)] = 0

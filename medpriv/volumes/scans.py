@@ -13,13 +13,17 @@ from pydantic import Field
 from medpriv._errors import MedprivError
 from medpriv._spec import Positive, Spec
 from medpriv.volumes.geometry import Array, Grid, align, resize
-from medpriv.volumes.nifti import MAX_VALUES, read_nifti
+from medpriv.volumes.label_map import HIGHEST_VALUE, LabelMap
+from medpriv.volumes.nifti import MAX_VALUES, read_nifti, write_nifti
 
 #: The normalised value of air, which also pads small scans. Typical tissue is 0.
 BACKGROUND = -3.0
 BRIGHTEST = 6.0
+_VOXELS_FOR_STATISTICS = 2**21
 
 _Millimetres = Annotated[Positive, Field(ge=0.01)] | None
+Number = Annotated[int, Field(ge=0, le=HIGHEST_VALUE)]
+Numbers = Annotated[tuple[Number, ...], Field(min_length=1)]
 Spacing = tuple[_Millimetres, _Millimetres, _Millimetres]
 
 
@@ -27,10 +31,23 @@ class Task(Spec):
     """What goes into a model and what comes out. All of it is public."""
 
     channels: tuple[str, ...] = Field(min_length=1)
-    #: The classes that masks number 1, 2 and so on. 0 is the background.
+    #: Without the background.
     classes: tuple[str, ...] = Field(min_length=1, max_length=254)
     #: Voxel size in mm along right, anterior and superior. ``None`` keeps the scan's own.
     spacing: Spacing = (None, None, None)
+    #: The numbers that stand for each class in mask files, background first. By default 0, 1, 2.
+    labels: tuple[Numbers, ...] = ()
+
+    @property
+    def label_map(self) -> LabelMap:
+        return LabelMap(self.labels) if self.labels else LabelMap.counting(len(self.classes))
+
+    def read_mask(self, path: Path, grid: Grid) -> Array:
+        """Return uint8 classes on the image's grid."""
+        return to_classes(path, read_numbers(path, grid), self.label_map)
+
+    def write_mask(self, path: Path, classes: Array, grid: Grid) -> None:
+        write_nifti(path, self.label_map.to_numbers(classes), grid)
 
 
 def read_image(paths: Sequence[Path], channels: int | None = None) -> tuple[Array, Grid]:
@@ -38,33 +55,48 @@ def read_image(paths: Sequence[Path], channels: int | None = None) -> tuple[Arra
     values, grid = read_nifti(paths[0])
     if len(paths) > 1:
         others = [_read_aligned(path, grid, pad=False) for path in paths[1:]]
-        values = np.concatenate([values, *others], axis=3)
+        values = np.concatenate([part.T for part in (values, *others)]).T
     if channels not in (None, values.shape[3]):
         raise MedprivError(
             f"{paths[0]}: the scan has {values.shape[3]} channel(s) where {channels} are expected. "
             "Channels go on the last axis, or in one file each."
         )
-    if (values == values[0, 0, 0]).all():
+    if len(blank_channels(values, paths)) == values.shape[3]:
         raise MedprivError(f"{paths[0]}: the image is blank; every voxel has the same value.")
     return values, grid
 
 
-def read_mask(path: Path, grid: Grid, classes: int, *, pad: bool = True) -> Array:
-    """Return uint8 labels on the image's grid. With ``pad``, the file may cover only a box."""
-    values = _read_aligned(path, grid, pad=pad)
+def blank_channels(values: Array, paths: Sequence[Path]) -> list[str]:
+    """Return a warning for each channel that holds one value throughout."""
+    files = paths if len(paths) == values.shape[3] else [paths[0]] * values.shape[3]
+    return [
+        f"{file}: channel {index + 1} is blank, as a zero-filled sequence would be."
+        for index, (file, channel) in enumerate(zip(files, values.T, strict=True))
+        if not np.ptp(channel[len(channel) // 2]) and not np.ptp(channel)
+    ]
+
+
+def read_numbers(path: Path, grid: Grid | None, *, pad: bool = True) -> Array:
+    """Return a mask's whole numbers on ``grid``. With ``pad``, the file may cover only a box."""
+    values = _read_aligned(path, grid, pad=pad) if grid else read_nifti(path)[0]
     if values.shape[3] > 1:
         raise MedprivError(f"{path}: the mask has several channels. Save it as one label map.")
-    labels = np.rint(values[..., 0])
-    if np.abs(values[..., 0] - labels).max() > 0.05 or labels.min() < 0:
-        raise MedprivError(f"{path}: the mask holds fractional or negative values, not labels.")
-    if classes == 1 and labels.max() == 255 and not labels[labels < 255].any():
-        labels = labels / 255
-    if labels.max() > classes:
+    numbers = np.rint(values[..., 0])
+    if numbers.min() < 0 or numbers.max() > HIGHEST_VALUE:
+        raise MedprivError(f"{path}: the mask holds negative or huge values, not labels.")
+    if np.abs(values[..., 0] - numbers).max() > 0.05:
         raise MedprivError(
-            f"{path}: the mask holds label {labels.max():g}, but data.classes names only "
-            f"{classes}. List one name for each label from 1 up."
+            f"{path}: the mask holds fractional values, as probabilities or interpolated labels "
+            "do. Threshold it, or resample it by nearest neighbour."
         )
-    return labels.astype(np.uint8)
+    return numbers.astype(np.uint8 if numbers.max() < 256 else np.uint16)
+
+
+def to_classes(path: Path, numbers: Array, labels: LabelMap) -> Array:
+    try:
+        return labels.to_classes(numbers)
+    except MedprivError as error:
+        raise MedprivError(f"{path}: {error}.") from error
 
 
 def voxel_hash(values: Array, grid: Grid) -> str:
@@ -74,8 +106,11 @@ def voxel_hash(values: Array, grid: Grid) -> str:
 
 def prepare_image(values: Array, grid: Grid, task: Task) -> torch.Tensor:
     """Return normalised (channels, right, anterior, superior) values at the task's spacing."""
-    channels = np.stack([normalise(channel) for channel in np.moveaxis(grid.to_ras(values), 3, 0)])
-    return resize(torch.from_numpy(channels), working_shape(grid, task.spacing))
+    ras = grid.to_ras(values)
+    channels = np.empty(ras.shape, np.float32, order="F")  # As in most files: a cheap copy.
+    for index in range(ras.shape[3]):
+        normalise(ras[..., index], out=channels[..., index])
+    return resize(torch.from_numpy(channels).permute(3, 0, 1, 2), working_shape(grid, task.spacing))
 
 
 def prepare_mask(labels: Array, grid: Grid, task: Task) -> torch.Tensor:
@@ -100,15 +135,18 @@ def working_shape(grid: Grid, spacing: Spacing) -> tuple[int, ...]:
     return shape
 
 
-def normalise(channel: Array) -> Array:
+def normalise(channel: Array, out: Array | None = None) -> Array:
     """Map air to ``BACKGROUND`` and the median tissue to 0; a bright lesion moves neither."""
-    tissue = channel[channel > channel.mean(dtype=np.float64)]
+    sample = channel[::2, ::2, ::2] if channel.size > _VOXELS_FOR_STATISTICS else channel
+    sample = sample.ravel("K")
+    tissue = sample[sample > sample.mean(dtype=np.float64)]
     if not tissue.size:
-        return np.full(channel.shape, BACKGROUND, np.float32)
+        return np.asarray(np.add(0 * channel, BACKGROUND, out=out, dtype=np.float32))
     middle = np.median(tissue)
-    span = middle - np.percentile(channel, 0.5)
-    scaled = (channel - middle) * (-BACKGROUND / (span if span > 0 else np.ptp(channel)))
-    return np.asarray(scaled.clip(BACKGROUND, BRIGHTEST), np.float32)
+    span = middle - np.percentile(sample, 0.5)
+    scaled = np.subtract(channel, middle, out=out)
+    scaled *= -BACKGROUND / (span if span > 0 else np.ptp(sample))
+    return np.asarray(scaled.clip(BACKGROUND, BRIGHTEST, out=scaled))
 
 
 def one_hot(labels: torch.Tensor, classes: int, dim: int = 0) -> torch.Tensor:
@@ -118,6 +156,8 @@ def one_hot(labels: torch.Tensor, classes: int, dim: int = 0) -> torch.Tensor:
 
 def to_labels(probabilities: torch.Tensor) -> torch.Tensor:
     """Pick the likeliest class; the background has whatever probability the classes leave."""
+    if len(probabilities) == 1:
+        return (probabilities[0] > 0.5).to(torch.uint8)
     best, index = probabilities.max(0)
     return ((index + 1) * (best > 1 - probabilities.sum(0))).to(torch.uint8)
 

@@ -9,7 +9,7 @@ import torch
 
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import Case
-from medpriv.volumes.scans import Task, prepare_image, prepare_mask, read_image, read_mask
+from medpriv.volumes.scans import Task, prepare_image, prepare_mask, read_image
 
 _FOREGROUND_POINTS = 4096
 
@@ -57,5 +57,5 @@ def store_case(case: Case, task: Task, folder: Path) -> StoredScan:
     values, grid = read_image(case.images, len(task.channels))
     mask = None
     if case.mask and case.split != "public":
-        mask = prepare_mask(read_mask(case.mask, grid, len(task.classes)), grid, task)
+        mask = prepare_mask(task.read_mask(case.mask, grid), grid, task)
     return StoredScan.create(folder, prepare_image(values, grid, task), mask)

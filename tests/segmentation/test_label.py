@@ -1,9 +1,10 @@
 import shutil
 
 import nibabel as nib
+import numpy as np
 import pytest
 
-from tests.helpers import files_below, medpriv
+from tests.helpers import files_below, masks_below, medpriv, read_csv, train
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def scans(cohort, tmp_path):
 def test_a_folder_is_mirrored_on_each_scans_grid(label, cohort, tmp_path):
     images = cohort.parent / "images"
     assert label(images) == 0
-    assert files_below(tmp_path / "masks") == files_below(images)
+    assert masks_below(tmp_path / "masks") == files_below(images)
     for name in files_below(images):
         image, mask = nib.load(images / name), nib.load(tmp_path / "masks" / name)
         assert (mask.shape, mask.get_data_dtype()) == (image.shape[:3], "uint8")
@@ -31,9 +32,9 @@ def test_a_folder_is_mirrored_on_each_scans_grid(label, cohort, tmp_path):
 
 def test_a_manifest_and_files_are_inputs_too(label, cohort, scans, tmp_path):
     assert label(cohort) == 0
-    assert files_below(tmp_path / "masks") == files_below(cohort.parent / "images")
+    assert masks_below(tmp_path / "masks") == files_below(cohort.parent / "images")
     assert label(*scans.iterdir(), output=tmp_path / "two") == 0
-    assert files_below(tmp_path / "two") == files_below(scans)
+    assert masks_below(tmp_path / "two") == files_below(scans)
 
 
 def test_a_bad_file_is_named_and_stops_no_other(label, scans, tmp_path, capsys):
@@ -42,7 +43,7 @@ def test_a_bad_file_is_named_and_stops_no_other(label, scans, tmp_path, capsys):
     (scans / "._hidden.nii").write_text("no")
     assert label(scans) == 2
     assert "1 scan(s) failed" in (error := capsys.readouterr().err) and "a_bad.nii" in error
-    assert files_below(tmp_path / "masks") == good
+    assert masks_below(tmp_path / "masks") == good
 
 
 def test_nothing_is_overwritten_unasked(label, scans, tmp_path):
@@ -59,3 +60,40 @@ def test_nothing_is_overwritten_unasked(label, scans, tmp_path):
 def test_a_wrong_model_folder_is_explained(label, scans, capsys):
     assert label(scans, model=scans) == 2
     assert "release/model" in capsys.readouterr().err
+
+
+def test_the_table_gives_status_and_volume_and_keeps_text_as_text(label, scans, tmp_path):
+    next(scans.iterdir()).rename(scans / "=1+1.nii.gz")
+    (scans / "bad.nii").touch()
+    for status in ("labelled", "kept"):
+        assert label(scans, "--probabilities", "--overlays") == 2
+        first, bad, _ = read_csv(tmp_path / "masks/labelling.csv")
+        assert (first["mask"], first["status"], bad["status"]) == ("'=1+1.nii.gz", status, "failed")
+        mask = nib.load(tmp_path / "masks/=1+1.nii.gz")
+        millilitres = mask.get_fdata().sum() * np.prod(mask.header.get_zooms()) / 1000
+        assert float(first["lesion_ml"]) == pytest.approx(millilitres, abs=0.001)
+    chances = nib.load(tmp_path / "masks/=1+1.probabilities.nii.gz").get_fdata()
+    assert np.array_equal(chances > 0.5, mask.get_fdata()) and chances.max() > 0
+    assert (tmp_path / "masks/=1+1.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_killed_job_is_finished_and_tidied_but_not_by_another_model(
+    label, scans, tmp_path, config
+):
+    assert label(scans) == 0
+    before = files_below(masks := tmp_path / "masks")
+    (masks / masks_below(masks)[0]).rename(masks / ".0123456789abcdef.partial")
+    assert train(config, tmp_path / "other", "--method", "nonprivate") == 0
+    assert label(scans, model=tmp_path / "other/release/model") == 2
+    assert label(scans) == 0
+    assert files_below(masks) == before
+
+
+def test_single_slices_and_blank_sequences_are_labelled(label, scans, tmp_path, capsys):
+    image = nib.load(next(scans.iterdir()))
+    nib.Nifti1Image(image.get_fdata()[:, :, 4:5] * [1, 0], image.affine).to_filename(
+        scans / "one.nii"
+    )
+    assert label(scans / "one.nii") == 0
+    assert nib.load(tmp_path / "masks/one.nii.gz").shape == (24, 24, 1)
+    assert "channel 2 is blank" in capsys.readouterr().out

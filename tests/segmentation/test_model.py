@@ -14,7 +14,7 @@ from medpriv.segmentation.network import NetworkSpec, build_network
 from medpriv.segmentation.training import TrainingSpec, train_network
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
-from medpriv.volumes.scans import Task, read_image, read_mask
+from medpriv.volumes.scans import Task, read_image
 from medpriv.volumes.store import store_case
 
 TASK = Task(channels=("t1", "flair"), classes=("oedema", "core"))
@@ -42,7 +42,7 @@ def test_slices_and_patches_learn_two_classes(tmp_path, patch):
     train_network(model.network, scans, training, patch=patch, classes=2, seed=0)
     case = manifest.split("test")[0]
     values, grid = read_image(case.images)
-    triple = ("p", model.segment(values, grid), read_mask(case.mask, grid, 2))
+    triple = ("p", model.segment(values, grid), model.spec.task.read_mask(case.mask, grid))
     assert dice_by_patient([triple], 2)["p"] > 0.6
 
 

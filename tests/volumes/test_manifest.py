@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from medpriv import MedprivError
-from medpriv.volumes.checks import check_cases
+from medpriv.volumes.checks import survey_cases
+from medpriv.volumes.label_map import LabelMap
 from medpriv.volumes.manifest import mask_names, read_manifest
 
 HEADER = "patient,site,split,image,mask\n"
@@ -23,9 +24,23 @@ def test_rows_that_share_a_patient_are_one_person(tmp_path):
     assert list(manifest.sites()) == ["A"]
 
 
-def test_a_spreadsheets_habits_change_nothing(tmp_path):
-    saved = "\ufeffPatient;Site;Split;Image;Mask\r\n;;;;\r\n1; A ;Train;x\\a;m\r\n"
-    assert read(tmp_path, saved) == read(tmp_path, HEADER + "1,A,train,x/a,m")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("above", ["", "sep=;\r\n", "Cohort, 2024;;;;\r\n\r\n"])
+def test_a_spreadsheets_habits_change_nothing(tmp_path, encoding, above):
+    (tmp_path / "x").mkdir()
+    (tmp_path / "x/a").touch()
+    saved = above + "Patient;Site;Split;Image;Mask\r\n;;;;\r\n01; Umeå ;Train;X\\A;m\r\n"
+    (tmp_path / "saved.csv").write_bytes(saved.encode(encoding))
+    assert (
+        read_manifest(tmp_path / "saved.csv").cases
+        == read(tmp_path, HEADER + "01,Umeå,train,x/a,m").cases
+    )
+
+
+def test_a_legacy_encoding_is_named(tmp_path):
+    (tmp_path / "saved.csv").write_bytes((HEADER + "1,Umeå,train,a,m").encode("cp1252"))
+    with pytest.raises(MedprivError, match="encoding is not UTF-8"):
+        read_manifest(tmp_path / "saved.csv")
 
 
 def test_an_accent_stored_in_two_ways_is_one_person(tmp_path):
@@ -69,4 +84,6 @@ def test_masks_of_equally_named_scans_do_not_collide():
 @pytest.mark.parametrize(("name", "channels", "classes"), [("lgg", 3, 1), ("hippocampus", 1, 2)])
 def test_real_cohorts_pass_their_checks(real_data, name, channels, classes):
     cases = read_manifest(real_data / name / "cases.csv").cases
-    assert check_cases(cases, None, classes) == channels
+    assert (
+        survey_cases(cases, None, LabelMap.counting(classes)).require_sound().channels == channels
+    )

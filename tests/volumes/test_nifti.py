@@ -1,4 +1,5 @@
 import gzip
+import tracemalloc
 
 import nibabel as nib
 import numpy as np
@@ -17,7 +18,6 @@ from medpriv.volumes.scans import (
     prepare_image,
     prepare_mask,
     read_image,
-    read_mask,
     restore_mask,
 )
 
@@ -43,7 +43,7 @@ def save(path, data, codes="RAS", affine=AFFINE, **fields):
 def test_axis_order_changes_nothing_and_masks_return_to_it(tmp_path_factory, image_axes, mask_axes):
     folder = tmp_path_factory.mktemp("axes")
     values, grid = read_image([save(folder / "i.nii.gz", VALUES, image_axes)])
-    labels = read_mask(save(folder / "m.nii.gz", LABELS, mask_axes), grid, 2)
+    labels = TASK.read_mask(save(folder / "m.nii.gz", LABELS, mask_axes), grid)
     expected = np.stack([normalise(VALUES[..., channel]) for channel in range(2)])
     np.testing.assert_allclose(prepare_image(values, grid, TASK), expected, atol=1e-5)
     np.testing.assert_array_equal(prepare_mask(labels, grid, TASK), LABELS)
@@ -93,7 +93,29 @@ def test_normalisation_ignores_gain_and_offset(gain, offset):
     [
         (lambda p: p.unlink(), "missing"),
         (lambda p: p.write_bytes(b""), "empty"),
-        (lambda p: p.write_bytes(b"<html>"), "not a NIfTI"),
+        (lambda p: p.write_bytes(b"text"), "not a NIfTI"),
+        (lambda p: p.write_bytes(b"<html>"), "web page"),
+        (lambda p: p.write_bytes(b"version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+        (lambda p: p.write_bytes(b"../.git/annex/objects/x"), "git-annex"),
+        (lambda p: p.write_bytes(b"\0\5\x16\7"), "macOS"),
+        (lambda p: p.write_bytes(bytes(128) + b"DICM"), "DICOM"),
+        (lambda p: p.write_bytes(nib.AnalyzeHeader().binaryblock), "Analyze"),
+        (lambda p: p.write_bytes(gzip.compress(p.read_bytes())), "twice"),
+        (lambda p: p.write_bytes(gzip.decompress(p.read_bytes())[:900]), "truncated"),
+        (lambda p: p.write_bytes(p.read_bytes() + gzip.compress(bytes(2**25))), "far more data"),
+        (lambda p: (p.unlink(), p.mkdir()), "directory"),
+        (lambda p: save(p, VALUES, magic=b"ni1"), "img is missing"),
+        (
+            lambda p: save(p, VALUES, qform_code=1, pixdim=[-1, 2, 1, 3, 1, 1, 1, 1]),
+            "disagree on left",
+        ),
+        (lambda p: save(p, VALUES, qform_code=1, pixdim=[1, 4, 2, 6, 1, 1, 1, 1]), "voxel size"),
+        (lambda p: save(p, VALUES, srow_x=np.nan), "not finite"),
+        (lambda p: save(p, VALUES, xyzt_units=1), "units"),
+        (lambda p: save(p, VALUES * 1j), "complex"),
+        (lambda p: save(p, np.zeros((6, 8, 4), [(c, "u1") for c in "RGB"])), "colour"),
+        (lambda p: save(p, VALUES * np.nan), "blank"),
+        (lambda p: save(p, np.moveaxis(VALUES, 3, 0)), "last axis"),
         (lambda p: p.write_bytes(p.read_bytes()[:-200]), "truncated"),
         (lambda p: p.write_bytes(p.read_bytes()[:-8] + bytes(8)), "corrupt"),
         (lambda p: save(p, VALUES, sform_code=0, qform_code=0), "left and right"),
@@ -115,6 +137,9 @@ def test_a_faulty_image_is_refused_with_its_file_and_cause(tmp_path, spoil, caus
     [
         (VALUES[..., 0], AFFINE, "fractional"),
         (LABELS * 2, AFFINE, "label 4"),
+        (-LABELS.astype("i2"), AFFINE, "negative"),
+        (np.stack([LABELS] * 2, 3), AFFINE, "several channels"),
+        (LABELS, AFFINE + 0.3 * np.eye(4, k=1), "tilt"),
         (np.pad(LABELS, 1), AFFINE, "shape"),
         (LABELS, AFFINE + np.eye(4, k=3) * 4, "position"),
         (LABELS, AFFINE @ np.diag([2, 1, 1, 1]), "voxel size"),
@@ -123,4 +148,21 @@ def test_a_faulty_image_is_refused_with_its_file_and_cause(tmp_path, spoil, caus
 def test_a_faulty_mask_is_refused_with_its_file_and_cause(tmp_path, labels, affine, cause):
     _, grid = read_image([save(tmp_path / "scan.nii.gz", VALUES)])
     with pytest.raises(MedprivError, match=f"mask.nii.gz: .*{cause}"):
-        read_mask(save(tmp_path / "mask.nii.gz", labels, affine=affine), grid, classes=2)
+        TASK.read_mask(save(tmp_path / "mask.nii.gz", labels, affine=affine), grid)
+
+
+def test_a_false_header_claims_no_memory(tmp_path):
+    path = save(tmp_path / "scan.nii.gz", VALUES, dim=[3, 800, 800, 800, 1, 1, 1, 1])
+    tracemalloc.start()
+    with pytest.raises(MedprivError, match="truncated"):
+        read_nifti(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6
+
+
+def test_a_rounded_quaternion_is_mended_so_that_the_mask_opens(tmp_path):
+    fields = {"sform_code": 0, "qform_code": 1, "quatern_d": 1.000001}
+    _, grid = read_nifti(save(tmp_path / "i.nii.gz", VALUES, **fields))
+    write_nifti(tmp_path / "o.nii.gz", LABELS, grid)
+    np.testing.assert_allclose(nib.load(tmp_path / "o.nii.gz").affine, grid.affine)

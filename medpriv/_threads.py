@@ -1,0 +1,30 @@
+"""Reading and writing files while other work goes on."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import TypeVar
+
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
+
+
+def map_ahead(
+    work: Callable[[_Job], _Result], jobs: Iterable[_Job], ahead: int = 1
+) -> Iterator[_Result]:
+    """Work in other threads on the next jobs while the caller uses this result."""
+    with ThreadPoolExecutor(ahead + 1) as pool:
+        yield from map_in_order(pool, work, jobs, ahead)
+
+
+def map_in_order(
+    pool: Executor, work: Callable[[_Job], _Result], jobs: Iterable[_Job], ahead: int
+) -> Iterator[_Result]:
+    """Unlike ``Executor.map``, hold only a few jobs and results at a time."""
+    pending: deque[Future[_Result]] = deque()
+    for job in jobs:
+        pending.append(pool.submit(work, job))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

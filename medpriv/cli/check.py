@@ -1,0 +1,85 @@
+"""``medpriv check``."""
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from medpriv.cli.terminal import progress_bars, say, show_table
+
+if TYPE_CHECKING:
+    from medpriv.volumes.checks import Survey
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "check",
+        help="find every fault in a manifest and its files",
+        description="Open every file of a cohort, list all faults, and summarise it.",
+    )
+    parser.add_argument("cases", type=Path, help="the manifest")
+    parser.add_argument("--config", type=Path, help="also check against its channels and classes")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> int:
+    from medpriv.study.config_file import find_config, load_config
+    from medpriv.volumes.checks import survey_cases
+    from medpriv.volumes.manifest import parse_manifest
+
+    data = None
+    if options.config:
+        data = load_config(find_config(options.config), {"data.cases": options.cases}).data
+    manifest, faults = parse_manifest(options.cases, sequences=data.channels if data else ())
+    with progress_bars() as progress:
+        survey = (
+            data.survey(manifest, progress)
+            if data
+            else survey_cases(manifest.cases, progress=progress)
+        )
+    _summarise(survey)
+    for warning in survey.warnings:
+        say(f"Warning: {warning}", "yellow")
+    survey.require_sound(faults)
+    say("No faults found.", "green")
+    return 0
+
+
+def _summarise(survey: "Survey") -> None:
+    groups = [(f.case.site, f.case.split) for f in survey.findings]
+    people = Counter(
+        key[:2] for key in {(f.case.site, f.case.split, f.case.patient) for f in survey.findings}
+    )
+    show_table(
+        [
+            {
+                "Site": site,
+                "Split": split,
+                "Patients": str(people[site, split]),
+                "Scans": str(scans),
+            }
+            for (site, split), scans in sorted(Counter(groups).items())
+        ]
+    )
+    if grids := [finding.grid for finding in survey.findings if finding.grid]:
+        say(f"Channels: {survey.channels}")
+        say(f"Voxels (right, anterior, superior): {_ranges(grid.ras_shape for grid in grids)}")
+        say(f"Spacing in mm: {_ranges(grid.ras_spacing for grid in grids)}")
+    labels = Counter(
+        label
+        for f in survey.findings
+        if not f.faults
+        for label in f.labels or [0] * bool(f.case.mask)
+    )
+    counts = (f"{label or 'none'} in {count} mask(s)" for label, count in sorted(labels.items()))
+    say(f"Labels: {', '.join(counts) or 'no masks'}")
+    say("This summary is not private. Take settings such as spacing from your protocol.", "dim")
+
+
+def _ranges(triples: Iterable[Sequence[float]]) -> str:
+    ends = (
+        dict.fromkeys(f"{end(axis):.4g}" for end in (min, max))
+        for axis in zip(*triples, strict=True)
+    )
+    return ", ".join(" to ".join(pair) for pair in ends)

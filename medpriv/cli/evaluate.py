@@ -1,0 +1,67 @@
+"""``medpriv evaluate``."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv.cli.terminal import progress_bars, say, show_table
+
+_MEASURES = {"dice": "Dice", "hd95_mm": "HD95 (mm)", "mean_surface_mm": "Mean surface (mm)"}
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "evaluate",
+        help="score predicted masks",
+        description="Give Dice and surface distances per patient, class and site.",
+    )
+    add = parser.add_argument
+    add("--predictions", type=Path, required=True, help="the folder that medpriv label wrote")
+    add("--cases", type=Path, required=True, help="a manifest with the true masks")
+    add("--split", default="test", choices=["test", "train", "public", "all"], help="default: test")
+    add("--model", type=Path, help="a model folder, for its class names and label map")
+    add("--output", type=Path, help="a CSV file for each patient's scores")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> int:
+    from medpriv.segmentation.evaluation import evaluate, mean_of
+    from medpriv.segmentation.model import load_model
+    from medpriv.volumes.manifest import read_manifest
+    from medpriv.volumes.table import write_table
+
+    task = load_model(options.model).spec.task if options.model else None
+    manifest = read_manifest(options.cases, sequences=task.channels if task else ())
+    cases = [c for c in manifest.cases if c.mask and options.split in ("all", c.split)]
+    if not cases:
+        raise MedprivError(f"{options.cases}: no {options.split} row has a mask. Set --split.")
+    if options.output and options.output.resolve() == options.cases.resolve():
+        raise MedprivError(f"{options.output}: the scores would replace the manifest.")
+    with progress_bars() as progress:
+        scores = evaluate(
+            cases, options.predictions, (task.classes, task.label_map) if task else None, progress
+        )
+    if options.output:
+        rows = (
+            [s.site, s.patient, s.label, *(n and round(n, 4) for n in s.numbers)] for s in scores
+        )
+        write_table(options.output, [["site", "patient", "class", *_MEASURES], *rows])
+    else:
+        show_table([{"Patient": s.patient, "Class": s.label, **_cells(s.numbers)} for s in scores])
+    means = []
+    for site in (*sorted({score.site for score in scores}), None):
+        for label in dict.fromkeys(score.label for score in scores):
+            group = [s.numbers for s in scores if s.label == label and site in (None, s.site)]
+            row = {"Site": site or "All", "Class": label, "Patients": str(len(group))}
+            means.append(row | _cells(map(mean_of, zip(*group, strict=True))))
+    show_table(means)
+    if missed := sum(score.sizes > 0 and not score.distances for score in scores):
+        say(f"{missed} score(s) have one empty mask: Dice 0, and no surface distance.")
+    say("These scores have no noise. Keep them as private as the masks.", "yellow")
+    return 0
+
+
+def _cells(numbers: Iterable[float | None]) -> dict[str, str]:
+    pairs = zip(_MEASURES.values(), numbers, strict=True)
+    return {name: "" if number is None else f"{number:.3f}" for name, number in pairs}

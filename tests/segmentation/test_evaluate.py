@@ -1,0 +1,43 @@
+import nibabel as nib
+import numpy as np
+import pytest
+from scipy import ndimage, spatial
+
+from tests.helpers import medpriv, read_csv, write_rows
+
+SPACING = np.array([1.0, 2, 3])
+
+
+def save(path, labels):
+    path.parent.mkdir(exist_ok=True)
+    nib.Nifti1Image(np.uint8(labels), np.diag([*SPACING, 1])).to_filename(path)
+
+
+def test_scores_match_brute_force_and_a_missing_prediction_is_named(tmp_path, capsys):
+    true, predicted = np.zeros((2, 12, 12, 12))
+    true[2:8, 2:8, 2:8], predicted[4:11, 3:8, 2:6], true[10, 10, 10] = 1, 1, 2
+    save(tmp_path / "true/m.nii.gz", true)
+    row = {
+        "patient": "007",
+        "site": "A",
+        "split": "test",
+        "image": "a.nii",
+        "mask": "true/m.nii.gz",
+    }
+    command = ["evaluate", "--cases", write_rows(tmp_path / "cases.csv", [row])]
+    command += ["--predictions", tmp_path / "masks", "--output", tmp_path / "scores.csv"]
+    assert medpriv(*command) == 2
+    assert "no prediction named a.nii.gz" in capsys.readouterr().err
+    save(tmp_path / "masks/a.nii.gz", predicted)
+    assert medpriv(*command) == 0
+    found, missed = read_csv(tmp_path / "scores.csv")
+    surfaces = (np.argwhere(m & ~ndimage.binary_erosion(m)) for m in (true == 1, predicted == 1))
+    distances = spatial.distance.cdist(*(surface * SPACING for surface in surfaces))
+    ways = [distances.min(axis) for axis in (0, 1)]
+    expected = [
+        2 * 80 / (216 + 140),
+        max(np.percentile(w, 95) for w in ways),
+        np.hstack(ways).mean(),
+    ]
+    assert [float(v) for v in list(found.values())[3:]] == pytest.approx(expected, abs=1e-3)
+    assert (missed["patient"], missed["dice"], missed["hd95_mm"]) == ("'007", "0.0", "")
