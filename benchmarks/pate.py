@@ -92,7 +92,7 @@ class Bench:
     def teachers(self, cell: Cell) -> list[Teacher]:
         with tempfile.TemporaryDirectory() as scratch:
             vote = KeptVote(self, replace(cell, codec="lowpass"), scratch)
-            sites = [vote.site(name, Workers(1)) for name in vote.cohorts]
+            sites = [vote.site(name, Workers(1)) for name in vote.context.sizes]
             return [teacher for site in sites for teacher in site.teachers(vote.request)]
 
     def predict(self, teacher: Teacher) -> None:

@@ -3,9 +3,13 @@
 import json
 import os
 import secrets
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from medpriv._errors import MedprivError
 
@@ -57,3 +61,21 @@ def remove_partial_files(folder: Path) -> None:
     """Clear away what killed processes were writing."""
     for partial in folder.rglob(f".{'[0-9a-f]' * 16}.partial"):
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusive_folder(folder: Path, scratch: Path) -> Iterator[None]:
+    """Keep a private folder to this process. Its ``scratch`` is emptied before and after."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise MedprivError(f"{folder} is in use by another run. Wait for it.") from error
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        yield
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        lock.release()

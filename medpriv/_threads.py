@@ -1,5 +1,7 @@
-"""Reading and writing files while other work goes on."""
+"""Working in other threads and processes."""
 
+import multiprocessing
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -28,3 +30,11 @@ def map_in_order(
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
+
+
+def exit_with_parent() -> None:
+    """An orphan would go on writing into a folder that another process has taken over."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

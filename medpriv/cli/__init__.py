@@ -7,7 +7,19 @@ from functools import partial
 
 from medpriv import __version__
 from medpriv._errors import MedprivError
-from medpriv.cli import check, cluster, evaluate, label, manifest, train, vote
+from medpriv.cli import (
+    check,
+    cluster,
+    coordinate,
+    evaluate,
+    flare,
+    label,
+    ledger,
+    manifest,
+    site,
+    train,
+    vote,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +28,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (manifest, check, train, label, evaluate, vote, cluster):
+    for command in (
+        manifest,
+        check,
+        train,
+        label,
+        evaluate,
+        vote,
+        cluster,
+        coordinate,
+        site,
+        ledger,
+        flare,
+    ):
         command.register(partial(commands.add_parser, allow_abbrev=False))
     options, rest = parser.parse_known_args(arguments)
     if rest and "overrides" not in options:

@@ -39,8 +39,7 @@ def run(options: Namespace) -> int:
             else survey_cases(manifest.cases, progress=progress)
         )
     _summarise(survey)
-    for warning in survey.warnings:
-        say(f"Warning: {warning}", "yellow")
+    survey.warn()
     survey.require_sound(faults)
     say("No faults found.", "green")
     return 0

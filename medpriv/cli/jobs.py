@@ -31,6 +31,8 @@ def _show_summary(summary: Summary) -> None:
     folder = summary.folder
     say(plain_sentence(summary.statement), "green" if summary.statement["private"] else "bold red")
     say(f"What that does not cover: {folder.release / 'report.html'}\n")
+    if missing := summary.statement.get("missing_sites"):
+        say(f"The study went on without: {', '.join(missing)}", "yellow")
     for name, dice in summary.public_scores.items():
         say(f"{SCORE_NAMES[name]}: Dice {dice:.3f}")
     if summary.has_private_scores:

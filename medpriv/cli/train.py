@@ -3,9 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from medpriv._errors import MedprivError
 from medpriv.cli.terminal import say
+
+if TYPE_CHECKING:
+    from medpriv.study.config import StudyConfig
 
 
 def register(add_parser: Callable[..., ArgumentParser]) -> None:
@@ -16,25 +20,32 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
         epilog="Any setting can be overridden, for example: --data.cases cases.csv "
         "--output runs/a --privacy.epsilon 4. docs/config.md lists them all.",
     )
-    parser.add_argument(
-        "--config", type=Path, required=True, help="a YAML file, or a stock config such as demo"
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check everything and show the cost; spend nothing"
-    )
-    parser.set_defaults(run=run, overrides=[])
+    add_config_arguments(parser)
+    parser.set_defaults(run=run)
 
 
 def run(options: Namespace) -> int:
     from medpriv.cli.jobs import execute
-    from medpriv.study.config_file import find_config, load_config
     from medpriv.study.run import Study
+
+    execute(Study(read_config(options)), dry_run=options.dry_run)
+    return 0
+
+
+def add_config_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", type=Path, required=True, help="a YAML file, or a stock config such as demo")
+    add("--dry-run", action="store_true", help="check everything and show the cost; spend nothing")
+    parser.set_defaults(overrides=[])
+
+
+def read_config(options: Namespace) -> "StudyConfig":
+    from medpriv.study.config_file import find_config, load_config
 
     path = find_config(options.config)
     config = load_config(path, parse_overrides(options.overrides))
     say(f"Config: {path}", "dim")
-    execute(Study(config), dry_run=options.dry_run)
-    return 0
+    return config
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, str | bool]:

@@ -1,6 +1,7 @@
 """How a run's budget is spread over its steps. A schedule sees only released values."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -41,16 +42,24 @@ class Schedule:
 
 
 class Fixed(Schedule):
-    """Constant or geometric noise, with tight accounting."""
+    """Noise that is constant, geometric or of a given ``shape``, with tight accounting."""
 
     budget: FixedPlan
 
-    def __init__(self, settings: Settings, rate: float, steps: int, patients: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        rate: float,
+        steps: int,
+        patients: int,
+        shape: Sequence[Event] = (),
+    ) -> None:
         super().__init__(settings, rate, steps, patients)
-        levels = 1 if settings.schedule == "constant" else min(steps, _GEOMETRIC_LEVELS)
-        noises = settings.noise_decay ** np.linspace(0, 1, levels)
-        counts = np.diff(np.linspace(0, steps, levels + 1).round())
-        shape = [Event(rate, float(z), int(n)) for z, n in zip(noises, counts, strict=True)]
+        if not shape:
+            levels = 1 if settings.schedule == "constant" else min(steps, _GEOMETRIC_LEVELS)
+            noises = settings.noise_decay ** np.linspace(0, 1, levels)
+            counts = np.diff(np.linspace(0, steps, levels + 1).round())
+            shape = [Event(rate, float(z), int(n)) for z, n in zip(noises, counts, strict=True)]
         events = calibrate(shape, settings.epsilon, settings.delta)
         self.budget = FixedPlan(settings.epsilon, settings.delta, events)
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning import LightningModule
 
 from medpriv._errors import MedprivError
-from medpriv.dpsgd._lightning import Takeover
 from medpriv.dpsgd.batched import BatchedPatients
 from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop
 from medpriv.dpsgd.known_networks import find_known_network, is_known
@@ -18,18 +17,26 @@ from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.seeding import find_generators, global_streams_kept, reseed
 
 
+class Pipeline(Protocol):
+    """The user's own way from a batch to its loss."""
+
+    def transfer(self, batch: Any, /) -> Any: ...
+
+    def training_step(self, batch: Any, index: int) -> Any: ...
+
+
 class Stepper:
     def __init__(
         self,
         module: LightningModule,
-        takeover: Takeover,
+        pipeline: Pipeline,
         lots: Lots,
         run: PrivateRun,
         *,
         fast: bool,
         before_release: Callable[[], None],
     ) -> None:
-        self._module, self._takeover, self._lots, self._run = module, takeover, lots, run
+        self._module, self._pipeline, self._lots, self._run = module, pipeline, lots, run
         self._fast, self._before_release = fast, before_release
         self._generators = find_generators(module)
         self._blanks: Blanks = {}
@@ -54,11 +61,15 @@ class Stepper:
 
         Lightning's own backward pass, clipping and hooks then see released values only.
         """
-        engine = self.engine
-        layout = engine.layout
-        noisy = self._run.noisy_gradient(self._gradients(engine, batch_index), layout.size)
+        noisy = self.noisy_gradient(batch_index)
+        assert self._engine is not None
+        layout = self._engine.layout
         self._run.plan_next(layout.size)
         return _Released.apply(layout.split(noisy), *layout.parameters)
+
+    def noisy_gradient(self, batch_index: int) -> torch.Tensor:
+        engine = self.engine
+        return self._run.noisy_gradient(self._gradients(engine, batch_index), engine.layout.size)
 
     def _gradients(self, engine: PatientLoop, batch_index: int) -> Iterator[torch.Tensor]:
         state, device = ModuleState(self._module, self._blanks), self._module.device
@@ -67,8 +78,8 @@ class Stepper:
             state.restore()
             reseed(seed, self._generators, device)
 
-        training_step = partial(self._takeover.training_step, index=batch_index)
-        objective = Objective(self._takeover.transfer, training_step, reset)
+        training_step = partial(self._pipeline.training_step, index=batch_index)
+        objective = Objective(self._pipeline.transfer, training_step, reset)
         (afterwards,) = self._run.randomness.seeds((1,)).tolist()
         with global_streams_kept(device):
             try:

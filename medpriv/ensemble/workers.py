@@ -1,7 +1,6 @@
 """A pool of single-threaded processes for many small, independent jobs."""
 
 import multiprocessing
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Self, TypeVar
 import torch
 
 from medpriv._errors import MedprivError
-from medpriv._threads import map_in_order
+from medpriv._threads import exit_with_parent, map_in_order
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -54,12 +53,4 @@ class Workers:
 def _start_worker() -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    # An orphan would go on writing into a run folder that another process has resumed.
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    threading.Thread(target=exit_with_parent, daemon=True).start()

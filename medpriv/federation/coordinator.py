@@ -1,8 +1,9 @@
 """The coordinator's side of a vote. It sees public scans and sites' answers, and nothing else."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from medpriv.ensemble.codecs.base import Codec
 from medpriv.ensemble.site_styles import cluster_codes
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
 from medpriv.federation.messages import VoteAnswer, VoteRequest
+from medpriv.federation.replies import STATEMENT_BYTES, Link, gather
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.mechanism import Bound, release
 from medpriv.privacy.randomness import Randomness
@@ -37,6 +39,16 @@ class Consensus:
             yield codec.decode(code[: codec.size(shape)], shape, self.noise)
 
 
+def collect_votes(
+    link: Link, request: VoteRequest, packed: bytes, sites: Collection[str]
+) -> list[VoteAnswer]:
+    limit = 4 * len(request.scans) * request.code_size + STATEMENT_BYTES
+    answers = gather(link, packed, sites, partial(VoteAnswer.read, request=request), limit)
+    if not answers:
+        raise MedprivError("No site has answered.")
+    return [answer for answer, _ in answers]
+
+
 def merge_answers(
     request: VoteRequest,
     answers: Sequence[VoteAnswer],
@@ -49,7 +61,9 @@ def merge_answers(
     """
     _check_answers(request, answers)
     plans = [request.plan(answer.patients) for answer in answers]
-    statement = study_statement({a.site: a.statement for a in answers})
+    statement = study_statement(
+        {a.site: a.statement | {"bytes_sent": len(a.pack())} for a in answers}
+    )
     if request.trust == "site":
         total = torch.stack([answer.sums for answer in answers]).sum(0)
     else:
@@ -95,6 +109,11 @@ def _add_noise_once(
     ledger: Ledger,
     randomness: Randomness,
 ) -> torch.Tensor:
+    purpose = f"PATE aggregation of {', '.join(sorted(answer.site for answer in answers))}"
+    if earlier := [
+        r.purpose for r in ledger.runs() if r.id == request.digest() and r.purpose != purpose
+    ]:
+        raise MedprivError(f"The noise was already added, in the {earlier[0]}. Give those answers.")
     # A sum of unit codes is no longer than its teachers are many, so honest sums are not clipped.
     bound = Bound(max(p.teachers for p in plans), max(p.bound.sensitivity for p in plans))
     return release(
@@ -102,7 +121,7 @@ def _add_noise_once(
         size=request.code_size,
         bound=bound,
         event=plans[0].event,
-        account=ledger.account(request.digest(), plans[0].budget, "PATE aggregation"),
+        account=ledger.account(request.digest(), plans[0].budget, purpose),
         randomness=randomness,
         remember=True,
     )

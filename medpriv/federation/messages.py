@@ -1,7 +1,8 @@
-"""Everything that crosses a site's boundary. Messages are data, never code."""
+"""The messages of a vote. They are data, never code."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field
@@ -9,16 +10,19 @@ from pydantic import Field
 from medpriv._errors import MedprivError
 from medpriv._spec import Count, Positive, Spec
 from medpriv.ensemble.codecs.base import Codec
-from medpriv.ensemble.codecs.catalogue import CodecSpec
+from medpriv.ensemble.codecs.catalogue import CodecSpec, make_codec
 from medpriv.ensemble.teachers import TeacherSpec
 from medpriv.ensemble.voting import VotePlan, plan_vote
+from medpriv.federation.replies import Declaration
+from medpriv.federation.wire import Message, pack
 from medpriv.volumes.scans import Task
 
 Trust = Literal["site", "aggregator"]
+VOTE = "vote request"
 
 
 class PublicScan(Spec):
-    """Names a scan that everyone holds, by the hash of its voxels."""
+    """Names a public scan by the hash of its voxels."""
 
     sha256: str
     shape: tuple[Count, Count, Count]
@@ -59,6 +63,29 @@ class VoteRequest(Spec):
             delta=self.delta,
         )
 
+    def pack(self, codec: Codec, images: Iterable[torch.Tensor]) -> bytes:
+        """The codec and the prepared public scans travel along, so a site needs nothing else."""
+        tensors = {f"codec.{name}": weight for name, weight in codec.weights.items()}
+        return pack(VOTE, self, tensors | {f"scan{n}": im.half() for n, im in enumerate(images)})
+
+    def codec_in(self, message: Message) -> Codec:
+        names = (name for name in message.tensors if name.startswith("codec."))
+        codec = make_codec(
+            self.codec, {n.removeprefix("codec."): message.tensors[n] for n in names}
+        )
+        self.require_codec(codec)
+        try:
+            sizes = [len(codec.encode(torch.ones(shape))) for shape in set(self.mask_shapes())]
+        except (KeyError, RuntimeError, ValueError, IndexError) as error:
+            raise MedprivError("its codec's weights do not fit that codec") from error
+        if max(sizes) != self.code_size:
+            raise MedprivError("its code size is not that of its codec")
+        return codec
+
+    def images_in(self, message: Message) -> Iterator[torch.Tensor]:
+        for index, scan in enumerate(self.scans):
+            yield message.tensor(f"scan{index}", (len(self.task.channels), *scan.shape))
+
 
 @dataclass(frozen=True)
 class VoteAnswer:
@@ -69,3 +96,14 @@ class VoteAnswer:
     patients: int
     sums: torch.Tensor
     statement: dict[str, Any]
+
+    def pack(self) -> bytes:
+        body = Declaration(request=self.request, site=self.site, statement=self.statement)
+        return pack("vote answer", body, {"sums": self.sums})
+
+    @classmethod
+    def read(cls, message: Message, request: VoteRequest) -> Self:
+        body = message.read("vote answer", Declaration)
+        body.require(request.digest(), request.epsilon, request.delta)
+        sums = message.tensor("sums", (len(request.scans), request.code_size))
+        return cls(body.request, body.site, body.statement["patients"], sums, body.statement)

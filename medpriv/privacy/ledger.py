@@ -49,6 +49,7 @@ class Run:
     budget: Budget
     events: tuple[Event, ...]
     secure: bool
+    started: str
 
 
 class Position(NamedTuple):
@@ -108,7 +109,7 @@ class Ledger:
 
     def runs(self) -> list[Run]:
         with self.transaction() as db:
-            rows = db.execute("SELECT id, purpose, budget FROM runs ORDER BY rowid").fetchall()
+            rows = db.execute("SELECT * FROM runs ORDER BY rowid").fetchall()
             return [_read_run(db, *row) for row in rows]
 
     def account(self, run: str, budget: Budget, purpose: str) -> "Account":
@@ -206,7 +207,7 @@ def _blank_ledger(cap: Cap) -> bytes:
         return db.serialize()
 
 
-def _read_run(db: sqlite3.Connection, run: str, purpose: str, budget: str) -> Run:
+def _read_run(db: sqlite3.Connection, run: str, purpose: str, budget: str, started: str) -> Run:
     rows = db.execute(
         "SELECT sampling_rate, noise_multiplier, count, secure FROM charges "
         "WHERE run = ? ORDER BY released",
@@ -214,4 +215,4 @@ def _read_run(db: sqlite3.Connection, run: str, purpose: str, budget: str) -> Ru
     ).fetchall()
     events = tuple(merge_repeats(Event(*row[:3]) for row in rows))
     secure = all(row[3] for row in rows)
-    return Run(run, purpose, budget_from_dict(json.loads(budget)), events, secure)
+    return Run(run, purpose, budget_from_dict(json.loads(budget)), events, secure, started)

@@ -48,7 +48,7 @@ def study_statement(
 ) -> dict[str, Any]:
     """Combine sites. Each patient is at one site, so the study's cost is their largest."""
     runs = [run for site in sites.values() for run in site.get("runs", [site])]
-    trust = "aggregator" if any(run["purpose"] == AGGREGATED_VOTE for run in runs) else "site"
+    trust = "aggregator" if any(run.get("purpose") == AGGREGATED_VOTE for run in runs) else "site"
     return {
         "format": FORMAT,
         "private": all(site["private"] for site in sites.values()),

@@ -45,10 +45,12 @@ def adam_with_cosine(
     module: torch.nn.Module, peak: float, steps: int
 ) -> OptimizerLRSchedulerConfig:
     optimizer = torch.optim.Adam(module.parameters(), peak, foreach=True)
-
-    def share(step: int) -> float:
-        warm_up = min(1.0, (step + 1) / (_WARM_UP_SHARE * steps))
-        return warm_up * (1 + math.cos(math.pi * step / steps)) / 2
-
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: learning_rate_share(step, steps)
+    )
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def learning_rate_share(step: int, steps: int) -> float:
+    warm_up = min(1.0, (step + 1) / (_WARM_UP_SHARE * steps))
+    return warm_up * (1 + math.cos(math.pi * step / steps)) / 2

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -26,6 +26,7 @@ from medpriv.volumes.store import StoredScan
 _CHECKPOINT_SECONDS = 5  # Private steps since the last checkpoint are paid for, yet lost.
 _log = logging.getLogger("medpriv")
 
+Accelerator = Literal["auto", "cpu", "gpu", "cuda", "mps"]
 #: Called with the steps done and the steps in all.
 OnStep = Callable[[int, int], None]
 

@@ -12,9 +12,11 @@ from medpriv.ensemble.codecs.catalogue import CodecSpec
 from medpriv.ensemble.codecs.lowpass import LowPassSettings
 from medpriv.ensemble.teachers import TeacherSpec
 from medpriv.federation.messages import Trust
+from medpriv.federation.round_messages import RoundSettings
+from medpriv.federation.rounds import StepSettings
 from medpriv.privacy.ledger import Cap
 from medpriv.segmentation.network import NetworkSpec
-from medpriv.segmentation.training import TrainingSpec
+from medpriv.segmentation.training import Accelerator, TrainingSpec
 from medpriv.volumes.checks import Survey, survey_cases
 from medpriv.volumes.manifest import Manifest
 from medpriv.volumes.phantoms import PhantomSpec
@@ -29,12 +31,6 @@ class DataConfig(Spec):
     channels: Names = ()
     spacing: Spacing = (None, None, None)
     test_is_public: bool = False
-
-    @model_validator(mode="after")
-    def _has_source(self) -> Self:
-        if self.cases is None and self.phantoms is None:
-            raise ValueError("name your manifest with --data.cases FILE")
-        return self
 
     @model_validator(mode="after")
     def _labels_are_distinct(self) -> Self:
@@ -94,16 +90,22 @@ class PaintingConfig(Spec):
     radius_mm: tuple[Positive, Positive] = (8.0, 38.0)
 
 
+class FederatedConfig(RoundSettings, StepSettings):
+    """The sites' part of a round, and the coordinator's."""
+
+
 class RuntimeConfig(Spec):
     workers: Count | None = None
-    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    accelerator: Accelerator = "auto"
 
 
 class StudyConfig(Spec):
-    method: Literal["pate", "dpsgd", "nonprivate"] = "pate"
+    method: Literal["pate", "dpsgd", "federated", "nonprivate"] = "pate"
     output: Annotated[Path, AfterValidator(Path.expanduser)] = Path("runs/study")
     control: bool = False
     seed: NonNegativeInt | None = Field(None, lt=2**63)
+    #: Each site's number of patients, for a coordinator who has no train rows.
+    sites: dict[str, Count] = Field(default_factory=dict)
     data: DataConfig
     privacy: PrivacyConfig = PrivacyConfig()
     teachers: TeacherSpec = TeacherSpec()
@@ -112,11 +114,16 @@ class StudyConfig(Spec):
     styles: Count | None = Field(None, ge=2)
     painting: PaintingConfig | None = None
     dpsgd: DpsgdSpec = DpsgdSpec()
+    federated: FederatedConfig = FederatedConfig()
     model: ModelConfig = ModelConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
     @model_validator(mode="after")
-    def _reference_is_plain(self) -> Self:
+    def _settings_fit_the_method(self) -> Self:
+        if self.method == "federated" and self.privacy.trust != "site":
+            raise ValueError(
+                "under method: federated each site adds its own noise: use trust: site"
+            )
         if self.control and self.method == "nonprivate":
             raise ValueError("control applies to private methods, not to method: nonprivate")
         if self.privacy.ledgers and self.method == "nonprivate":

@@ -10,21 +10,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from medpriv._errors import MedprivError
+from medpriv._yaml import parse_yaml
 from medpriv.study.config import StudyConfig
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the stock configs inside the package; a checkout holds them beside it.
 STOCK = next((p for p in [_PACKAGE / "configs"] if p.is_dir()), _PACKAGE.parent / "configs")
 _PATH_KEYS = ("output", "data.cases", "privacy.ledgers", "codec.file", "codec.masks")
-
-
-class _StrictLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # YAML would let a second epsilon silently replace the first.
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"the key {repeated[0]} appears twice")
-        return super().construct_mapping(node, deep)
 
 
 def find_config(name: Path) -> Path:
@@ -40,13 +32,13 @@ def find_config(name: Path) -> Path:
 
 def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> StudyConfig:
     """Read a config. ``overrides`` maps dotted keys to values; text is read as YAML."""
-    content = _parse(path.read_bytes(), str(path))
+    content = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(content, dict):
         raise MedprivError(f"{path}: a config is a YAML mapping, such as 'method: pate'.")
     content.setdefault("data", {})
     for key, value in (overrides or {}).items():
         is_yaml = isinstance(value, str) and (key not in _PATH_KEYS or value == "null")
-        _override(content, key, _parse(value, f"--{key}") if is_yaml else value)
+        _override(content, key, parse_yaml(value, f"--{key}") if is_yaml else value)
     try:
         return StudyConfig.model_validate(_with_defaults(content, StudyConfig))
     except ValidationError as error:
@@ -55,13 +47,6 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Study
 
 def dump_config(config: StudyConfig) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-
-
-def _parse(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise MedprivError(f"{source}: not valid YAML: {error}") from error
 
 
 def _override(content: dict[str, Any], key: str, value: Any) -> None:

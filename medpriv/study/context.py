@@ -13,6 +13,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress
 from medpriv._spec import digest
+from medpriv.federation.replies import Link
 from medpriv.segmentation.model import Model, ModelSpec
 from medpriv.segmentation.network import build_network
 from medpriv.segmentation.painting import Painter
@@ -37,6 +38,21 @@ class Context:
     progress: Progress
     #: The run that holds the teachers and ledgers: ``folder``, except in a later vote.
     home: RunFolder
+    #: Reaches the sites if they are elsewhere. The manifest then has no train rows.
+    link: Link | None = None
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Each site's number of patients, which is public."""
+        sites = {site: len(patients) for site, patients in self.manifest.sites().items()}
+        return sites or dict(sorted(self.config.sites.items()))
+
+    def records(self, site: str) -> dict[str, list[Case]]:
+        """Return a site's scans by patient. In a control, every record is empty."""
+        patients = self.manifest.sites()[site]
+        return {
+            patient: [] if self.config.control else cases for patient, cases in patients.items()
+        }
 
     @cached_property
     def seed(self) -> int:

@@ -29,5 +29,4 @@ class NonPrivate:
         context, manifest = self.context, self.context.manifest
         scans = context.store(manifest.split("train"))
         model = context.train_model(scans, "Training", context.checkpoint())
-        patients = {site: len(people) for site, people in manifest.sites().items()}
-        return Product(model, nonprivate_statement(patients))
+        return Product(model, nonprivate_statement(context.sizes))

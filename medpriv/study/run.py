@@ -1,6 +1,5 @@
 """A job from its config to its release."""
 
-import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,26 +11,28 @@ from medpriv._files import write_atomically, write_json
 from medpriv._progress import Progress, no_progress
 from medpriv.report.page import render_report
 from medpriv.segmentation.training import pick_device
-from medpriv.study.config import StudyConfig
+from medpriv.study.config import DataConfig, StudyConfig
 from medpriv.study.config_file import dump_config
 from medpriv.study.context import Context, check_device
 from medpriv.study.dpsgd import Dpsgd
+from medpriv.study.federated import Federated
 from medpriv.study.method import Method, Preview, Product
 from medpriv.study.nonprivate import NonPrivate
 from medpriv.study.pate import Pate
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.scores import score_study
 from medpriv.study.styles import style_folder
-from medpriv.volumes.manifest import parse_manifest
+from medpriv.volumes.manifest import Manifest, parse_manifest
 from medpriv.volumes.nifti import nifti_stem
 from medpriv.volumes.phantoms import write_phantoms
 from medpriv.volumes.pictures import overlay
-from medpriv.volumes.scans import read_image
+from medpriv.volumes.scans import Task, read_image
 from medpriv.volumes.sequences import unnamed_channels
 
-_METHODS: dict[str, Callable[[Context], Method]] = {
+METHODS: dict[str, Callable[[Context], Method]] = {
     "pate": Pate,
     "dpsgd": Dpsgd,
+    "federated": Federated,
     "nonprivate": NonPrivate,
 }
 _SCORES_FORMAT = 1
@@ -58,19 +59,26 @@ class Study:
         config, data = self.config, self.config.data
         check_device(config)
         if (path := data.cases) is None:
-            assert data.phantoms is not None
+            if data.phantoms is None:
+                raise MedprivError("Name your manifest with --data.cases FILE.")
             # A real run keeps its phantoms; a dry run's go with its scratch folder.
             place = folder.private if scratch == folder.scratch else scratch
             path = write_phantoms(data.phantoms, place / "phantoms")
         manifest, faults = parse_manifest(path, sequences=data.channels)
-        survey = data.survey(manifest, progress).require_sound(faults)
-        for warning in survey.warnings:
-            logging.getLogger("medpriv").warning("Warning: %s", warning)
+        task = checked_task(data, manifest, faults, progress)
         if not manifest.split("train"):
             raise MedprivError(f"{path}: no row has split 'train', so there is nothing to learn.")
-        task = data.task(data.channels or manifest.sequences or unnamed_channels(survey.channels))
         context = Context(config, manifest, task, folder, scratch, progress, home=folder)
-        return context, _METHODS[config.method](context)
+        return context, METHODS[config.method](context)
+
+
+def checked_task(
+    data: DataConfig, manifest: Manifest, faults: list[str], progress: Progress
+) -> Task:
+    """Open every file, and refuse the cohort with all its faults at once."""
+    survey = data.survey(manifest, progress).require_sound(faults)
+    survey.warn()
+    return data.task(data.channels or manifest.sequences or unnamed_channels(survey.channels))
 
 
 @dataclass(frozen=True)
@@ -123,6 +131,11 @@ def _preview(context: Context, method: Method) -> Preview:
 def _publish(context: Context, product: Product) -> Summary:
     config, folder = context.config, context.folder
     statement = product.statement | {"method": config.method, "control": config.control}
+    statement["one_machine"] = context.link is None
+    if context.link:
+        statement["missing_sites"] = sorted(
+            context.sizes.keys() - product.statement["sites"].keys()
+        )
     scores = {}
     if product.model:
         product.model.save(folder.draft / "model", statement)

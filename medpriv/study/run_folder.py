@@ -1,15 +1,12 @@
 """A run's folder: ``private/`` never leaves, and ``release/`` appears whole or not at all."""
 
 import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from medpriv._errors import MedprivError
-from medpriv._files import read_json, rename_durably, write_json
+from medpriv._files import exclusive_folder, read_json, rename_durably, write_json
 
 FORMAT = 1
 
@@ -49,20 +46,9 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.private.chmod(0o700)
-        lock = FileLock(self.private / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise MedprivError(f"{self.root} is in use by another run. Wait for it.") from error
-        try:
+        with exclusive_folder(self.private, self.scratch):
             self.inspect()
-            shutil.rmtree(self.scratch, ignore_errors=True)
             yield
-        finally:
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            lock.release()
 
     def changed(self, pins: Mapping[str, str], names: Iterable[str]) -> list[str]:
         return [name for name in names if pins.get(name) != (self._pins or {}).get(name)]

@@ -34,7 +34,7 @@ def style_folder(context: Context, style: int) -> Path:
 def styles_stage(context: Context) -> list[str]:
     if (count := context.config.styles) is None:
         return []
-    if len(context.manifest.sites()) < count or not context.manifest.split("public"):
+    if len(context.sizes) < count or not context.manifest.split("public"):
         raise MedprivError(f"styles: {count} needs that many sites, and rows with split 'public'.")
     return [
         f"Cluster the sites into {count} styles and train a student in each, at no further cost"

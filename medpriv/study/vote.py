@@ -1,4 +1,4 @@
-"""One private vote on one machine: the real sites and coordinator, with messages in memory."""
+"""One private vote. Sites on this machine run the same code as sites elsewhere."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from medpriv.ensemble.selection import MOST_NOISE, affordable_scans, representat
 from medpriv.ensemble.snapping import snap_to_scan, strongest_lesion, to_rough_labels
 from medpriv.ensemble.voting import VotePlan, noise_on_mean, plan_vote
 from medpriv.ensemble.workers import Workers
-from medpriv.federation.coordinator import Consensus, merge_answers
+from medpriv.federation.coordinator import Consensus, collect_votes, merge_answers
 from medpriv.federation.messages import VoteAnswer, VoteRequest
 from medpriv.federation.site import Site
 from medpriv.privacy.accounting import check_target
@@ -50,9 +50,8 @@ class Vote:
     def __init__(self, context: Context, names: list[Path] | None = None) -> None:
         """``names`` places each public scan's label. By default it is named as the scan."""
         self.context, self.config = context, context.config
-        self.cohorts = context.manifest.sites()
         privacy, cases = self.config.privacy, context.manifest.split("public")
-        check_target(privacy.epsilon, privacy.delta, sum(map(len, self.cohorts.values())))
+        check_target(privacy.epsilon, privacy.delta, sum(context.sizes.values()))
         if not cases:
             raise MedprivError(
                 f"{context.manifest.path}: PATE needs scans for the teachers to label. Add rows "
@@ -90,8 +89,8 @@ class Vote:
         run = self.request.digest() if context.folder.started else context.folder.study
         notes = [
             note
-            for site, plan in plans.items()
-            for note in context.ledgers.check_room(file_name(site), run, plan.budget)
+            for site in context.manifest.sites()
+            for note in context.ledgers.check_room(file_name(site), run, plans[site].budget)
         ]
         fitting = isinstance(settings, FittedSettings) and not settings.file
         for _ in codec_source.public_masks(context) if fitting else ():
@@ -140,7 +139,7 @@ class Vote:
 
     def ledger_names(self) -> list[str]:
         aggregated = self.config.privacy.trust == "aggregator"
-        return [*map(file_name, self.cohorts), *[AGGREGATOR] * aggregated]
+        return [*map(file_name, self.context.manifest.sites()), *[AGGREGATOR] * aggregated]
 
     def run(self) -> Result:
         """Vote, and put the chosen scans' labels and any fitted codec in the release's draft."""
@@ -171,7 +170,7 @@ class Vote:
         context = self.context
         return Site(
             name,
-            {p: [] if self.config.control else cases for p, cases in self.cohorts[name].items()},
+            context.records(name),
             context.home.private / "sites" / file_name(name),
             context.scratch,
             context.ledgers.open(file_name(name)),
@@ -182,8 +181,11 @@ class Vote:
 
     def _collect(self) -> list[VoteAnswer]:
         request, scans = self.request, [self.context.public[index].scan for index in self.chosen]
+        if link := self.context.link:
+            packed = request.pack(self.codec, (scan.image() for scan in scans))
+            return collect_votes(link, request, packed, self.context.sizes)
         with Workers(self.config.runtime.workers) as workers:
-            sites = [self.site(name, workers) for name in self.cohorts]
+            sites = [self.site(name, workers) for name in self.context.sizes]
             return [site.answer(request, scans, self.codec) for site in sites]
 
     def write_labels(self, consensus: Consensus, folder: Path) -> Iterator[StoredScan]:
@@ -202,14 +204,14 @@ class Vote:
         config = self.config
         return {
             site: plan_vote(
-                patients=len(patients),
-                teachers=config.teachers.count(len(patients)),
+                patients=patients,
+                teachers=config.teachers.count(patients),
                 scans=scans,
                 nonnegative=config.codec.nonnegative,
                 epsilon=config.privacy.epsilon,
                 delta=config.privacy.delta,
             )
-            for site, patients in self.cohorts.items()
+            for site, patients in self.context.sizes.items()
         }
 
     def _noise(self, scans: int) -> float:

@@ -1,6 +1,7 @@
 """Opening every file of a cohort before anything is trained or spent."""
 
 import hashlib
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -47,6 +48,10 @@ class Survey:
     def require_sound(self, earlier_faults: Sequence[str] = ()) -> "Survey":
         raise_faults([*earlier_faults, *self.faults])
         return self
+
+    def warn(self) -> None:
+        for warning in self.warnings:
+            logging.getLogger("medpriv").warning("Warning: %s", warning)
 
 
 def survey_cases(

@@ -88,8 +88,9 @@ def read_table(path: Path, known: Sequence[str]) -> Table:
 
 
 def identity(cell: str) -> str:
-    """An accent can be stored in two ways, which must not make two people of one."""
-    return unicodedata.normalize("NFC", cell)
+    """Neither an accent's encoding nor an invisible character may make two people of one."""
+    visible = (c for c in cell if unicodedata.category(c) not in ("Cc", "Cf"))
+    return unicodedata.normalize("NFC", " ".join("".join(visible).split()))
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]], *, for_people: bool = True) -> None:

@@ -44,7 +44,7 @@ def test_a_legacy_encoding_is_named(tmp_path):
 
 
 def test_an_accent_stored_in_two_ways_is_one_person(tmp_path):
-    manifest = read(tmp_path, HEADER + "Ren\u00e9,A,train,a,m\nRene\u0301,A,train,b,m")
+    manifest = read(tmp_path, HEADER + "Ren\u00e9,A,train,a,m\nRene\u0301\u200b\0,A,train,b,m")
     assert list(manifest.sites()["A"]) == ["Ren\u00e9"]
 
 

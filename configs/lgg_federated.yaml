@@ -1,0 +1,25 @@
+# Federated training on the lower-grade glioma cohort: each site noises its own gradients.
+method: federated
+output: runs/lgg_federated
+
+data:
+  cases: data/lgg/cases.csv
+  channels: [pre, flair, post]
+  classes: [tumour]
+  spacing: [2.5, 2.5, null]
+  # This cohort is a public data set. Turn this off for your own patients.
+  test_is_public: true
+
+privacy:
+  epsilon: 8
+  delta: 1.0e-5
+
+federated:
+  sampling_rate: 0.25
+  allocation: dynamic
+
+# steps counts rounds, and batch_size slices per patient.
+model:
+  network: {patch: [96, 96], channels: [8, 8, 16], residual_units: 0}
+  training: {steps: 300, batch_size: 4, learning_rate: 0.015}
+  largest_component: true

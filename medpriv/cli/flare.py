@@ -1,0 +1,118 @@
+"""``medpriv flare``."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv._files import write_atomically
+from medpriv.cli.terminal import say
+from medpriv.cli.train import add_config_arguments, read_config
+from medpriv.flare import kits
+
+_PATIENCE = 3600
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "flare", help="run a study live on NVFlare", description="See docs/hospitals.md."
+    )
+    add = parser.add_subparsers(required=True, metavar="STEP").add_parser
+    step = add("simulate", help="rehearse a whole study on this machine", allow_abbrev=False)
+    add_config_arguments(step)
+    step.set_defaults(run=simulate)
+    step = add("lock", help="restrict a provisioned startup kit to medpriv", allow_abbrev=False)
+    step.add_argument("kit", type=Path, help="the folder that holds startup/ and local/")
+    step.add_argument("--config", type=Path, help="the site's config; leave it out for the server")
+    step.set_defaults(run=lock)
+    step = add("job", help="on the server, write the job to submit", allow_abbrev=False)
+    add_config_arguments(step)
+    step.add_argument(
+        "--patience",
+        type=int,
+        default=_PATIENCE,
+        help="seconds to wait for other sites once one has answered",
+    )
+    step.set_defaults(run=job)
+
+
+def lock(options: Namespace) -> int:
+    if options.config:
+        from medpriv.federation.policy import SiteConfig
+
+        SiteConfig.load(options.config)
+    kits.lock_down(options.kit, options.config)
+    say(f"{options.kit} now runs medpriv's jobs and no others. Start it with startup/start.sh.")
+    return 0
+
+
+def job(options: Namespace) -> int:
+    from medpriv.cli.jobs import execute
+    from medpriv.federation.links import MemoryLink
+    from medpriv.study.config_file import dump_config
+    from medpriv.study.coordinated import Coordinated
+
+    config = read_config(options)
+    config = config.model_copy(update={"output": config.output.absolute()})
+    execute(Coordinated(config, MemoryLink({})), dry_run=True)
+    if not options.dry_run:
+        write_atomically(path := config.output / "coordinator.yaml", dump_config(config))
+        kits.write_job(config.output / "job", path, config.sites, options.patience)
+        say(f"Submit {config.output / 'job'} from the NVFlare admin console: submit_job FOLDER")
+    return 0
+
+
+def simulate(options: Namespace) -> int:
+    from medpriv.cli.jobs import execute
+    from medpriv.privacy.statement import plain_sentence
+    from medpriv.study.coordinated import require_coordinated
+    from medpriv.study.run import Study
+    from medpriv.study.run_folder import RunFolder
+    from medpriv.study.split import split_study
+
+    if not find_spec("nvflare"):
+        raise MedprivError('NVFlare is not installed. In a clone, run: pip install ".[federated]"')
+    config = read_config(options)
+    run, home = RunFolder(config.output), config.output.absolute() / "private/simulation"
+    if options.dry_run or not run.started:
+        execute(Study(config), dry_run=True)
+    if options.dry_run:
+        return 0
+    run.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+    require_coordinated(config := split_study(config, home))
+    kits.write_job(home / "job", home / "coordinator.yaml", config.sites, _PATIENCE)
+    shutil.rmtree(home / "nvflare", ignore_errors=True)
+    kits.allow_in_simulator(home / "nvflare")
+    threads = str(max(1, (os.cpu_count() or 1) // len(config.sites)))
+    command = [
+        sys.executable,
+        "-um",
+        "nvflare.private.fed.app.simulator.simulator",
+        str(home / "job"),
+    ]
+    command += [
+        "-w",
+        str(home / "nvflare"),
+        "-c",
+        ",".join(config.sites),
+        "-t",
+        str(len(config.sites)),
+    ]
+    variables = {"OMP_NUM_THREADS": threads, **os.environ, kits.SITE_CONFIGS: str(home / "sites")}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as simulator:
+        for line in simulator.stdout or ():
+            if "Finished one task run" not in line:
+                say(line.rstrip(), "dim")
+    if not run.release.exists():
+        raise MedprivError(
+            f"The simulation did not finish. Each site's log is in {home / 'sites'}."
+        )
+    say(plain_sentence(json.loads((run.release / "privacy.json").read_text())), "green")
+    say(f"Release: {run.release}")
+    return 0

@@ -1,0 +1,63 @@
+"""``medpriv ledger``."""
+
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from medpriv._errors import MedprivError
+from medpriv.cli.terminal import say, show_table
+
+if TYPE_CHECKING:
+    from medpriv.privacy.ledger import Ledger
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "ledger",
+        help="show what was spent, on what, and what is left",
+        description="Show a ledger's runs, their total and what is left of its cap.",
+    )
+    parser.add_argument(
+        "path", type=Path, help="a ledger, a site's config, or a folder with ledgers"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> int:
+    from medpriv.privacy.ledger import Ledger
+
+    paths = sorted(options.path.rglob("*.ledger")) if options.path.is_dir() else [options.path]
+    if options.path.suffix.lower() in (".yaml", ".yml"):
+        from medpriv.federation.policy import SiteConfig
+
+        paths = [SiteConfig.load(options.path).ledger]
+    if not paths or not paths[0].exists():
+        raise MedprivError(f"{(paths or [options.path])[0]}: there is no ledger here.")
+    for path in paths:
+        show_ledger(Ledger(path))
+    return 0
+
+
+def show_ledger(ledger: "Ledger") -> None:
+    runs = ledger.runs()
+    say(f"Ledger {ledger.path}", "bold")
+    show_table(
+        [
+            {
+                "Started (UTC)": run.started[:16],
+                "Run": run.id[:8],
+                "Purpose": run.purpose + " (NOT PRIVATE)" * (not run.secure),
+                "Epsilon": f"{run.budget.epsilon:g}",
+                "Delta": f"{run.budget.delta:g}",
+                "Releases": str(sum(event.count for event in run.events)),
+            }
+            for run in runs
+        ]
+    )
+    for name in ("epsilon", "delta"):
+        spent, cap = math.fsum(getattr(r.budget, name) for r in runs), getattr(ledger.cap, name)
+        left = "no cap" if cap is None else f"{max(0, round(cap - spent, 15)):g} left of {cap:g}"
+        say(f"{name.capitalize()}: {spent:g} spent, {left}")
+    say()

@@ -1,0 +1,98 @@
+"""``medpriv site``."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from medpriv._errors import MedprivError
+from medpriv._files import write_atomically
+from medpriv.cli.ledger import show_ledger
+from medpriv.cli.terminal import progress_bars, say
+
+if TYPE_CHECKING:
+    from medpriv.federation.service import Quote
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "site",
+        help="answer a coordinator's request at a hospital; this spends privacy",
+        description="Check a request against this site's policy and ledger, show its cost, train, "
+        "and write one answer.",
+    )
+    add = parser.add_argument
+    add("request", type=Path, help="the coordinator's file")
+    add("--config", type=Path, required=True, help="this site's own config")
+    add("--output", type=Path, help="the answer; by default SITE.medpriv beside the request")
+    add("--dry-run", action="store_true", help="check everything and show the cost; spend nothing")
+    add("--yes", action="store_true", help="do not ask at the terminal before spending")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> int:
+    from medpriv.federation.policy import SiteConfig
+    from medpriv.federation.service import SiteService
+    from medpriv.federation.wire import read_at_most
+    from medpriv.study.ledgers import file_name
+
+    service = SiteService(config := SiteConfig.load(options.config))
+    output = options.output or options.request.with_name(f"{file_name(config.name)}.medpriv")
+    content = read_at_most(options.request, service.limit)
+    with service.running(), _naming(options.request):
+        with progress_bars() as service.progress:
+            quote = service.quote(content)
+        show_ledger(service.ledger)
+        _show_quote(quote)
+        if options.dry_run:
+            say("Dry run: nothing was trained or spent.", "bold")
+            return 0
+        if output.exists() and not (quote.paid and _is_answer(output, quote.account.run)):
+            raise MedprivError(f"{output} exists. Name another --output")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if sys.stdin.isatty() and not (
+            options.yes or quote.paid or input("Spend it? [y/N] ").lower().startswith("y")
+        ):
+            return 1
+        with progress_bars() as service.progress:
+            write_atomically(output, service.respond(content))
+    say(
+        f"Send {output} ({output.stat().st_size:,} bytes) to the coordinator, and nothing else.",
+        "bold",
+    )
+    return 0
+
+
+def _is_answer(path: Path, request: str) -> bool:
+    from medpriv.federation.wire import unpack
+
+    try:
+        return unpack(path.read_bytes()).body.get("request") == request
+    except MedprivError:
+        return False
+
+
+def _show_quote(quote: "Quote") -> None:
+    from medpriv.privacy.statement import AGGREGATED_VOTE
+
+    account, budget = quote.account, quote.account.budget
+    say(
+        f"Request {account.run[:8]}: {account.purpose}, at epsilon {budget.epsilon:g} and delta "
+        f"{budget.delta:g} for each of your {quote.patients} patients.",
+        "bold",
+    )
+    if quote.paid:
+        say("It is already paid for: the stored answer costs nothing more.")
+    if account.purpose == AGGREGATED_VOTE:
+        say("The answer will hold your votes WITHOUT NOISE. Guard it as patient data.", "bold red")
+    say("The answer names this site, its number of patients and its ledger's runs.")
+
+
+@contextmanager
+def _naming(request: Path) -> Iterator[None]:
+    try:
+        yield
+    except MedprivError as error:
+        raise MedprivError(f"{request} is refused: {str(error).rstrip('.')}.") from error

@@ -1,0 +1,1 @@
+"""Running a study live on NVFlare, which carries its messages and nothing else."""

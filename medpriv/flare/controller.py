@@ -1,0 +1,83 @@
+"""The coordinator's end of an NVFlare job."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from nvflare.apis.controller_spec import ClientTask, Task
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.controller import Controller
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.signal import Signal
+
+from medpriv._errors import MedprivError
+from medpriv.federation.replies import Reply
+from medpriv.flare.kits import TASK
+from medpriv.study.config_file import load_config
+from medpriv.study.coordinated import Coordinated
+from medpriv.study.run import run_job
+
+
+class StudyController(Controller):
+    """Runs the study that a config on the server describes, and is its link to the sites."""
+
+    def __init__(self, config: str, patience: int) -> None:
+        super().__init__(task_check_period=0.02)
+        self._config, self._patience = Path(config), patience
+
+    def start_controller(self, fl_ctx: FLContext) -> None:
+        """There is nothing to set up."""
+
+    def stop_controller(self, fl_ctx: FLContext) -> None:
+        """There is nothing to clear away."""
+
+    def process_result_of_unknown_task(self, *_: object, **__: object) -> None:
+        """An answer that comes too late is dropped. Its site has still charged it."""
+
+    def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+        self._context, self._abort = fl_ctx, abort_signal
+        try:
+            config = load_config(self._config)
+            clients = fl_ctx.get_engine().get_clients()
+            self._sites = [client.name for client in clients if client.name in config.sites]
+            summary = run_job(Coordinated(config, self), self._progress)
+        except MedprivError as error:
+            self.system_panic(str(error), fl_ctx)
+        else:
+            self.log_info(fl_ctx, f"Release: {summary.folder.release}")
+
+    def exchange(self, request: bytes, limit: int) -> list[Reply]:
+        replies = []
+
+        def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
+            name, content = client_task.client.name, client_task.result.get("message")
+            if isinstance(content, bytes):
+                replies.append(Reply(name, content, name))
+
+        task = Task(TASK, Shareable({"message": request}), result_received_cb=receive)
+        if self._sites:
+            # A refusal comes at once, and must not start the clock for those who are working.
+            self.broadcast(task, self._context, self._sites, min_responses=len(self._sites))
+            self._wait(task, replies)
+        silent = set(self._sites) - {reply.sender for reply in replies}
+        self.reject([f"{site} refused or did not answer, and is left out." for site in silent])
+        self._sites = [site for site in self._sites if site not in silent]
+        return list(replies)
+
+    def reject(self, faults: Sequence[str]) -> None:
+        for fault in faults:
+            self.log_warning(self._context, fault)
+
+    def _wait(self, task: Task, replies: list[Reply]) -> None:
+        deadline = None
+        while task.completion_status is None:
+            if self._abort.triggered:
+                raise MedprivError("The job was aborted. Submit it again to go on.")
+            deadline = deadline or (time.monotonic() + self._patience if replies else None)
+            if deadline and time.monotonic() > deadline:
+                self.cancel_task(task, fl_ctx=self._context)
+            time.sleep(0.02)
+
+    def _progress(self, stage: str, done: int, total: int) -> None:
+        if done % max(1, total // 10) == 0:
+            self.log_info(self._context, f"{stage}: {done}/{total}")

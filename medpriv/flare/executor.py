@@ -1,0 +1,87 @@
+"""A site's end of an NVFlare job.
+
+NVFlare can stream a client's logs and errors to the server. So all work on patients is done in a
+child process that writes to the site's own log, and a failure goes out as a bare refusal.
+"""
+
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from functools import cache
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.signal import Signal
+
+from medpriv._threads import exit_with_parent
+from medpriv.flare.kits import POINTER, SITE_CONFIGS
+
+_held = ExitStack()
+
+
+class SiteExecutor(Executor):
+    """It takes no arguments: a job cannot choose the site's config."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._child: ProcessPoolExecutor | None = None
+
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
+    ) -> Shareable:
+        reply = Shareable()
+        try:
+            self._child = self._child or ProcessPoolExecutor(1, get_context("spawn"))
+            answer = self._child.submit(_respond, _config_path(fl_ctx), bytes(shareable["message"]))
+            reply["message"] = answer.result()
+        except Exception:
+            reply["message"] = None
+        return reply
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.END_RUN and self._child:
+            closed = wait([self._child.submit(_close)], timeout=5).done
+            self._child.shutdown(wait=bool(closed))  # A busy child ends with this process.
+
+
+def _config_path(fl_ctx: FLContext) -> Path:
+    if folder := os.environ.get(SITE_CONFIGS):
+        return Path(folder, fl_ctx.get_identity_name(), "site.yaml")
+    local = fl_ctx.get_engine().get_workspace().get_site_config_dir()
+    return Path(Path(local, POINTER).read_text().strip())
+
+
+def _respond(config: Path, request: bytes) -> bytes | None:
+    try:
+        return bytes(_service(config).respond(request))
+    except Exception:
+        print(f"{datetime.now(UTC):%F %T} A request was refused.", file=sys.stderr)
+        traceback.print_exc()
+        return None
+
+
+@cache
+def _service(config: Path) -> Any:
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    log = os.open(config.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    from medpriv.federation.policy import SiteConfig
+    from medpriv.federation.service import SiteService
+
+    service = SiteService(SiteConfig.load(config))
+    _held.enter_context(service.running())
+    return service
+
+
+def _close() -> None:
+    _held.close()

@@ -1,0 +1,73 @@
+"""The files that NVFlare needs: a job without code, and a startup kit's local settings."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from medpriv._errors import MedprivError
+from medpriv._files import write_atomically, write_json
+
+TASK = "medpriv"
+#: In a site's kit, the file that holds the path of its config.
+POINTER = "medpriv_site.txt"
+#: In a simulation, the variable that names a folder with ``SITE/site.yaml`` for each site.
+SITE_CONFIGS = "MEDPRIV_SIMULATED_SITES"
+EXECUTOR = "medpriv.flare.executor.SiteExecutor"
+CONTROLLER = "medpriv.flare.controller.StudyController"
+_RIGHTS = {"submit_job": "any", "manage_job": "any", "view": "any"}
+_DENIED = ("byoc", "shell_commands", "operate", "clone_job", "download_job")
+
+
+def write_job(folder: Path, config: Path, sites: Collection[str], patience: int) -> None:
+    """The job names two installed classes, and the path of the config on the server."""
+    deployment = {"coordinator": ["server"], "site": list(sites)}
+    write_json(
+        folder / "meta.json", {"name": "medpriv", "deploy_map": deployment, "min_clients": 1}
+    )
+    workflow = {
+        "id": TASK,
+        "path": CONTROLLER,
+        "args": {"config": str(config), "patience": patience},
+    }
+    server = {
+        "format_version": 2,
+        "server": {"task_request_interval": 0.05},
+        "workflows": [workflow],
+    }
+    client = {"format_version": 2, "executors": [{"tasks": [TASK], "executor": {"path": EXECUTOR}}]}
+    write_json(folder / "coordinator/config/config_fed_server.json", server)
+    write_json(folder / "site/config/config_fed_client.json", client)
+
+
+def lock_down(kit: Path, site_config: Path | None) -> None:
+    """Let a provisioned kit run medpriv's one class, and no code, shell command or log stream."""
+    local = kit / "local"
+    role = "client" if site_config else "server"
+    if not (kit / f"startup/fed_{role}.json").is_file():
+        raise MedprivError(f"{kit}: not a {role}'s startup kit. Only a site's kit takes --config.")
+    startup = json.loads((kit / f"startup/fed_{role}.json").read_text())
+    if (startup["client"] if site_config else startup["servers"][0]).get(
+        "connection_security", "mtls"
+    ) != "mtls":
+        raise MedprivError(f"{kit}: this kit was provisioned without mutual TLS.")
+    source = next(
+        p for p in (local / "resources.json", local / "resources.json.default") if p.exists()
+    )
+    resources = json.loads(source.read_text())
+    resources["components"] = [c for c in resources["components"] if ".logging." not in c["path"]]
+    resources |= {"class_list_enforcement_mode": "enforce", "allow_log_streaming": False}
+    resources["class_allow_list"] = [EXECUTOR if site_config else CONTROLLER]
+    # By default the server keeps jobs in the system's shared temporary folder.
+    stored_in_kit = json.dumps(resources, indent=2).replace(
+        "/tmp/nvflare", json.dumps(str(kit.resolve()))[1:-1]
+    )
+    write_atomically(local / "resources.json", stored_in_kit)
+    if site_config:
+        rights = dict.fromkeys(("project_admin", "lead"), _RIGHTS | dict.fromkeys(_DENIED, "none"))
+        write_json(local / "authorization.json", {"format_version": "1.0", "permissions": rights})
+        write_atomically(local / POINTER, str(site_config.resolve()))
+
+
+def allow_in_simulator(workspace: Path) -> None:
+    resources = {"format_version": 2, "class_allow_list": [EXECUTOR, CONTROLLER]}
+    write_json(workspace / "local/resources.json", resources)
