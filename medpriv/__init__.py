@@ -10,6 +10,7 @@ from medpriv._errors import BudgetError, MedprivError
 
 if TYPE_CHECKING:
     from medpriv.clustering.estimator import LabelClustering
+    from medpriv.clustering.kmeans import private_kmeans
     from medpriv.dpsgd.callback import DifferentialPrivacy
     from medpriv.dpsgd.refusals import replace_batch_norm
 
@@ -19,6 +20,7 @@ __all__ = [
     "DifferentialPrivacy",
     "LabelClustering",
     "MedprivError",
+    "private_kmeans",
     "replace_batch_norm",
 ]
 
@@ -26,6 +28,7 @@ __all__ = [
 _HOMES = {
     "LabelClustering": "clustering.estimator",
     "DifferentialPrivacy": "dpsgd.callback",
+    "private_kmeans": "clustering.kmeans",
     "replace_batch_norm": "dpsgd.refusals",
 }
 

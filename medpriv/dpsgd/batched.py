@@ -15,7 +15,7 @@ from lightning_utilities import apply_to_collection
 from monai.data import MetaTensor
 
 from medpriv.dpsgd._patching import patched
-from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop, plain
+from medpriv.dpsgd.gradients import Block, FlatLayout, Objective, PatientLoop, plain
 from medpriv.dpsgd.known_networks import batch_axes
 from medpriv.dpsgd.layer_gradients import BatchedPass
 from medpriv.dpsgd.lots import Patient
@@ -40,7 +40,7 @@ class BatchedPatients(PatientLoop):
         super().__init__(layout)
         self.network, self._axes = network, batch_axes(network)
 
-    def gradients(self, objective: Objective, lot: Iterable[Patient]) -> Iterator[torch.Tensor]:
+    def gradients(self, objective: Objective, lot: Iterable[Patient]) -> Iterator[Block]:
         waiting: dict[torch.Size, list[_Waiting]] = {}
         for patient in map(objective.on_device, lot):
             inputs = self._network_input(objective, patient)
@@ -72,7 +72,7 @@ class BatchedPatients(PatientLoop):
         objective.reset(patient.seed)
         try:
             with patched(self.network, "forward", intercept):
-                next(objective.losses(Patient(copy, patient.seed)), None)
+                next(objective.losses(Patient(copy, patient.seed, patient.index)), None)
         except _InputSeen as seen:
             return seen.args[0]
         return None
@@ -85,7 +85,7 @@ class BatchedPatients(PatientLoop):
         special = inputs.requires_grad or torch.is_autocast_enabled(inputs.device.type)
         return arguments[0] if usual and not special and torch.is_grad_enabled() else None
 
-    def _together(self, objective: Objective, group: list[_Waiting]) -> torch.Tensor:
+    def _together(self, objective: Objective, group: list[_Waiting]) -> Block:
         rows = self.layout.zeros(len(group))
         slots = dict(zip(map(id, self.layout.parameters), self.layout.split(rows), strict=True))
         inputs = torch.cat([entry.inputs for entry in group])
@@ -96,7 +96,7 @@ class BatchedPatients(PatientLoop):
             for parts in zip(group, outputs, rows, strict=True)
         ]
         batched.backward(torch.cat(gradients))
-        return rows
+        return Block(rows, [entry.patient.index for entry in group])
 
     def _loss_gradient(
         self, objective: Objective, entry: _Waiting, output: torch.Tensor, row: torch.Tensor

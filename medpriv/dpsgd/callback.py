@@ -19,7 +19,7 @@ from medpriv.dpsgd.cohort import plain_ids
 from medpriv.dpsgd.fit import PURPOSE_WITHOUT_IDS, Fit, Options
 from medpriv.dpsgd.gradients import plain
 from medpriv.dpsgd.history import count_releases, module_ledgers, read_runs, tag_module
-from medpriv.dpsgd.settings import Clipping, ScheduleName, Settings
+from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
 from medpriv.privacy.statement import site_statement, study_statement
 
 CHECKPOINT_FORMAT = 1
@@ -47,6 +47,8 @@ class DifferentialPrivacy(Callback):
         clipping: ``normalised`` also scales short gradients up to that length.
         sampling_rate: Each patient's chance to be in a step. By default, the loader's batch size
             over the number of patients.
+        sampling: ``importance`` computes patients less often while their gradients are shorter
+            than ``max_grad_norm``.
         patient_ids: One ID per item of the training dataset.
         ledger: A standing ledger, which adds up every run that names it.
         validation_is_public: Declare that the validation patients need no protection. Otherwise
@@ -66,6 +68,7 @@ class DifferentialPrivacy(Callback):
         max_grad_norm: float = 1.0,
         clipping: Clipping = "flat",
         sampling_rate: float | None = None,
+        sampling: Sampling = "uniform",
         patient_ids: Iterable[Any] | None = None,
         ledger: str | os.PathLike[str] | None = None,
         validation_is_public: bool = False,
@@ -82,6 +85,7 @@ class DifferentialPrivacy(Callback):
                 max_grad_norm=max_grad_norm,
                 clipping=clipping,
                 sampling_rate=sampling_rate,
+                sampling=sampling,
                 items_per_patient=items_per_patient,
                 noise_decay=noise_decay,
                 smoothness=smoothness,

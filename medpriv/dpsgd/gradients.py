@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,9 @@ class Objective:
 
     def on_device(self, patient: Patient) -> Patient:
         self.reset(patient.seed)
-        return Patient([self.transfer(batch) for batch in patient.batches], patient.seed ^ 1)
+        return Patient(
+            [self.transfer(batch) for batch in patient.batches], patient.seed ^ 1, patient.index
+        )
 
     def losses(self, patient: Patient) -> Iterator[torch.Tensor]:
         """Yield the parts of the patient's mean loss over their batches. ``reset`` first."""
@@ -30,6 +32,13 @@ class Objective:
             loss = output["loss"] if isinstance(output, Mapping) else output
             if loss is not None and loss.requires_grad:
                 yield loss if len(patient.batches) == 1 else loss / len(patient.batches)
+
+
+class Block(NamedTuple):
+    """Some patients' flat gradients, valid until the next block is asked for."""
+
+    rows: torch.Tensor
+    patients: list[int]
 
 
 class FlatLayout:
@@ -63,18 +72,17 @@ class PatientLoop:
     def __init__(self, layout: FlatLayout) -> None:
         self.layout = layout
 
-    def gradients(self, objective: Objective, lot: Iterable[Patient]) -> Iterator[torch.Tensor]:
-        """Yield (patients, parameters) blocks. Each is valid until the next is asked for."""
+    def gradients(self, objective: Objective, lot: Iterable[Patient]) -> Iterator[Block]:
         for patient in lot:
             yield self.alone(objective, objective.on_device(patient))
 
-    def alone(self, objective: Objective, patient: Patient) -> torch.Tensor:
+    def alone(self, objective: Objective, patient: Patient) -> Block:
         rows = self.layout.zeros(1)
         objective.reset(patient.seed)
         for loss in objective.losses(patient):
             gradients = torch.autograd.grad(loss, self.layout.parameters, allow_unused=True)
             self.layout.add(rows[0], gradients)
-        return rows
+        return Block(rows, [patient.index])
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,10 +19,12 @@ class Patient:
 
     batches: list[Any]
     seed: int
+    index: int
 
 
 @dataclass(frozen=True)
 class _Order:
+    patient: int
     indices: list[int]
     loading_seed: int
     seed: int
@@ -49,9 +51,9 @@ class Lots:
         """Yield the next lot's patients. It must be read to its end."""
         if self._stream is None:
             self._stream = iter(self._loader())
-        for batches, seed, ends_lot in self._stream:
+        for batches, seed, index, ends_lot in self._stream:
             if batches:
-                yield Patient(batches, seed)
+                yield Patient(batches, seed, index)
             if ends_lot:
                 return
 
@@ -63,13 +65,13 @@ class Lots:
             lot = self._randomness.poisson_sample(len(self._patients), self._rate)
             seeds = self._randomness.seeds((len(self._patients), 3))
             if not lot:
-                yield _Order([], 0, 0, ends_lot=True)
+                yield _Order(0, [], 0, 0, ends_lot=True)
             for patient in lot:
                 choice, loading_seed, seed = seeds[patient].tolist()
                 items = self._patients[patient]
                 if self._most_items and len(items) > self._most_items:
                     items = random.Random(choice).sample(items, self._most_items)
-                yield _Order(items, loading_seed, seed, ends_lot=patient == lot[-1])
+                yield _Order(patient, items, loading_seed, seed, ends_lot=patient == lot[-1])
 
     def _loader(self) -> DataLoader[Any]:
         theirs = self._cohort.loader
@@ -100,14 +102,14 @@ class _PatientDataset(Dataset[Any]):
         self._together = cohort.batch_size > 1
         self._generators: list[Any] | None = None
 
-    def __getitem__(self, order: _Order) -> tuple[list[Any], int, bool]:
+    def __getitem__(self, order: _Order) -> tuple[list[Any], int, int, bool]:
         if self._generators is None:
             self._generators = find_generators([self.dataset, self._collate])
         reseed(order.loading_seed, self._generators)
         items = [self.dataset[index] for index in order.indices]
         groups = [items] if items and self._together else [[item] for item in items]
         batches = [self._collate(group if self._batched else group[0]) for group in groups]
-        return batches, order.seed, order.ends_lot
+        return batches, order.seed, order.patient, order.ends_lot
 
 
 class _WorkerStart:

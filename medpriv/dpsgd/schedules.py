@@ -11,8 +11,9 @@ from scipy.optimize import brentq
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.settings import Settings
 from medpriv.privacy.accounting import calibrate
-from medpriv.privacy.budget import Budget, Filter, FixedPlan, Floats, GaussianFilter, RenyiFilter
+from medpriv.privacy.budget import Budget, Filter, FixedPlan, GaussianFilter, RenyiFilter
 from medpriv.privacy.events import Event
+from medpriv.privacy.importance import Floats
 from medpriv.privacy.ledger import Position
 
 _GEOMETRIC_LEVELS = 12  # Tight accounting takes time for each level, so the noise falls in stairs.

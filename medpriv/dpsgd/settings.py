@@ -9,6 +9,7 @@ from medpriv.privacy.mechanism import Bound
 
 ScheduleName = Literal["pur", "geometric", "constant", "pur_literal"]
 Clipping = Literal["flat", "normalised"]
+Sampling = Literal["uniform", "importance"]
 
 
 class Settings(Spec):
@@ -18,6 +19,7 @@ class Settings(Spec):
     max_grad_norm: Positive = 1.0
     clipping: Clipping = "flat"
     sampling_rate: Positive | None = Field(None, le=1)
+    sampling: Sampling = "uniform"
     items_per_patient: Count | None = None
     noise_decay: Positive = 0.5
     smoothness: Positive | None = None

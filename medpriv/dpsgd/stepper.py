@@ -10,6 +10,7 @@ from lightning import LightningModule
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.batched import BatchedPatients
 from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop
+from medpriv.dpsgd.importance import Importance
 from medpriv.dpsgd.known_networks import find_known_network, is_known
 from medpriv.dpsgd.lots import Lots
 from medpriv.dpsgd.module_state import Blanks, ModuleState
@@ -39,6 +40,9 @@ class Stepper:
         self._module, self._pipeline, self._lots, self._run = module, pipeline, lots, run
         self._fast, self._before_release = fast, before_release
         self._generators = find_generators(module)
+        settings, self._importance = run.schedule.settings, None
+        if settings.sampling == "importance":
+            self._importance = Importance(settings.max_grad_norm, run.randomness)
         self._blanks: Blanks = {}
         self._engine: PatientLoop | None = None
 
@@ -83,7 +87,11 @@ class Stepper:
         (afterwards,) = self._run.randomness.seeds((1,)).tolist()
         with global_streams_kept(device):
             try:
-                yield from engine.gradients(objective, self._lots.draw())
+                lot, importance = self._lots.draw(), self._importance
+                for block in engine.gradients(
+                    objective, importance.thin(lot) if importance else lot
+                ):
+                    yield importance.weigh(block) if importance else block.rows
             finally:
                 reset(afterwards)  # The module's own generators must not recall the last patient.
                 state.finish()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from medpriv._errors import MedprivError
 from medpriv._spec import Positive, Spec
 from medpriv.dpsgd.callback import DifferentialPrivacy
-from medpriv.dpsgd.settings import Clipping, Settings
+from medpriv.dpsgd.settings import Clipping, Sampling, Settings
 from medpriv.privacy.ledger import Ledger
 from medpriv.segmentation.module import SegmentationModule
 from medpriv.segmentation.patches import Batch, PatchSampler
@@ -22,6 +22,7 @@ from medpriv.volumes.store import StoredScan
 class DpsgdSpec(Spec):
     schedule: Literal["pur", "geometric", "constant"] = "pur"
     sampling_rate: Positive = Field(0.25, le=1)
+    sampling: Sampling = "uniform"
     clipping: Clipping = "normalised"
     max_grad_norm: Positive = 1.0
     noise_decay: Positive = 0.5

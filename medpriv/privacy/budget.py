@@ -6,19 +6,18 @@ limit. A filter's epsilon is its budget, however much of it was used.
 """
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import gammaln
 
 from medpriv._errors import BudgetError, MedprivError
 from medpriv.privacy.accounting import check_target, gaussian_mu, plan_epsilon
-from medpriv.privacy.events import Event
+from medpriv.privacy.events import AnyEvent, Event
+from medpriv.privacy.importance import Floats, SampledPlan
 
-Floats = NDArray[np.float64]
 _MARGIN = 0.999  # Keeps round-off, here or in a checker, on the safe side of the limit.
 
 
@@ -46,14 +45,18 @@ class FixedPlan:
             released -= planned.count
         return None
 
-    def share(self, event: Event) -> float:
+    def share(self, event: AnyEvent) -> float:
         """Return the part of the budget that an event uses. Here it only shows progress."""
         whole = sum(planned.count / planned.noise_multiplier**2 for planned in self.events)
         return event.count / event.noise_multiplier**2 / whole
 
-    def admits(self, event: Event, released: int, used: float) -> bool:
+    def admits(self, event: AnyEvent, released: int, used: float) -> bool:
         planned = self.after(released)
-        return bool(planned and planned.same_mechanism(event) and event.count <= planned.count)
+        return bool(
+            planned
+            and planned == replace(event, count=planned.count)
+            and event.count <= planned.count
+        )
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,13 @@ class _Filter:
     def verify(self) -> None:
         check_target(self.epsilon, self.delta)
 
-    def share(self, event: Event) -> float:
+    def share(self, event: AnyEvent) -> float:
+        assert isinstance(event, Event)
         multipliers = np.array([event.noise_multiplier])
         return event.count * float(self.shares(event.sampling_rate, multipliers)[0])
 
-    def admits(self, event: Event, released: int, used: float) -> bool:
-        return used + self.share(event) <= 1
+    def admits(self, event: AnyEvent, released: int, used: float) -> bool:
+        return isinstance(event, Event) and used + self.share(event) <= 1
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class RenyiFilter(_Filter):
 
 
 Filter = GaussianFilter | RenyiFilter
-Budget = FixedPlan | Filter
+Budget = FixedPlan | Filter | SampledPlan
 
 
 @lru_cache(maxsize=8)
@@ -144,4 +148,6 @@ def budget_from_dict(content: dict[str, Any]) -> Budget:
             return GaussianFilter(**content)
         case "renyi_filter":
             return RenyiFilter(**content)
+        case "pure":
+            return SampledPlan(**content)
     raise MedprivError(f"Accounting '{content['accounting']}' is unknown here. Upgrade medpriv.")

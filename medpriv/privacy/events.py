@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,27 @@ class Event:
         if self.count < 1:
             raise ValueError(f"impossible count in {self}")
 
-    def same_mechanism(self, other: "Event") -> bool:
-        return replace(other, count=self.count) == self
+
+@dataclass(frozen=True)
+class PureEvent:
+    """Releases with noise of density proportional to ``exp(-|z| / scale)``.
+
+    ``noise_multiplier`` is that scale over the sensitivity of a record with weight 1.
+    """
+
+    noise_multiplier: float
+    count: int = 1
+    kind: Literal["weighted_l2_laplace"] = "weighted_l2_laplace"
 
 
-def merge_repeats(events: Iterable[Event]) -> list[Event]:
+AnyEvent = Event | PureEvent
+
+
+def merge_repeats(events: Iterable[AnyEvent]) -> list[AnyEvent]:
     """Join neighbouring events that differ only in their count."""
-    merged: list[Event] = []
+    merged: list[AnyEvent] = []
     for event in events:
-        if merged and merged[-1].same_mechanism(event):
+        if merged and replace(event, count=merged[-1].count) == merged[-1]:
             merged[-1] = replace(event, count=merged[-1].count + event.count)
         else:
             merged.append(event)

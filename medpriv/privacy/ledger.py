@@ -19,7 +19,7 @@ from filelock import FileLock
 from medpriv._errors import BudgetError, MedprivError
 from medpriv._files import write_atomically
 from medpriv.privacy.budget import Budget, budget_from_dict, budget_to_dict
-from medpriv.privacy.events import Event, merge_repeats
+from medpriv.privacy.events import AnyEvent, Event, PureEvent, merge_repeats
 
 FORMAT = 1
 MAX_ANSWER_BYTES = 900_000_000  # SQLite holds at most 1e9 in one value.
@@ -47,7 +47,7 @@ class Run:
     id: str
     purpose: str
     budget: Budget
-    events: tuple[Event, ...]
+    events: tuple[AnyEvent, ...]
     secure: bool
     started: str
 
@@ -143,7 +143,7 @@ class Account:
         with self.ledger.transaction() as db:
             return self._stored_answer(db)
 
-    def charge(self, event: Event, *, secure: bool, answer: bytes | None = None) -> bytes | None:
+    def charge(self, event: AnyEvent, *, secure: bool, answer: bytes | None = None) -> bytes | None:
         """Record a release durably, or refuse it.
 
         A run stores at most one answer, in the same write as its charge. Offering a second one
@@ -160,7 +160,8 @@ class Account:
                     f"{self.budget.epsilon:g}, so it was refused."
                 )
             after = Position(released + event.count, used + self.budget.share(event))
-            numbers = (event.sampling_rate, event.noise_multiplier, event.count)
+            rate = event.sampling_rate if isinstance(event, Event) else None
+            numbers = (rate, event.noise_multiplier, event.count)
             db.execute(
                 "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                 (self.run, *after, *numbers, secure, answer),
@@ -213,6 +214,9 @@ def _read_run(db: sqlite3.Connection, run: str, purpose: str, budget: str, start
         "WHERE run = ? ORDER BY released",
         (run,),
     ).fetchall()
-    events = tuple(merge_repeats(Event(*row[:3]) for row in rows))
+    # A pure event is stored without a sampling rate.
+    events = tuple(
+        merge_repeats(Event(*row[:3]) if row[0] else PureEvent(*row[1:3]) for row in rows)
+    )
     secure = all(row[3] for row in rows)
     return Run(run, purpose, budget_from_dict(json.loads(budget)), events, secure, started)

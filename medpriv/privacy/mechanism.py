@@ -1,18 +1,19 @@
 """The one place that clips, charges and adds noise.
 
 Each contribution is clipped to an L2 ball, and one patient affects one contribution. Emptying a
-patient therefore moves the sum by at most the sensitivity, and Gaussian noise of
+patient therefore moves the sum by at most the sensitivity, and noise of
 ``noise_multiplier`` times that is exactly the event written to the ledger.
 """
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load, save
 
-from medpriv.privacy.events import Event
+from medpriv.privacy.events import AnyEvent, PureEvent
 from medpriv.privacy.ledger import Account
 from medpriv.privacy.randomness import Randomness
 
@@ -31,8 +32,16 @@ class Bound:
     normalise: bool = False
 
 
+class Weighted(NamedTuple):
+    """Contributors who each add one vector to one row. A ``SampledPlan`` pays for the weights."""
+
+    vectors: torch.Tensor
+    rows: torch.Tensor
+    weights: torch.Tensor
+
+
 def clipped_sum(
-    contributions: Iterable[torch.Tensor], shape: tuple[int, int], bound: Bound
+    contributions: Iterable[torch.Tensor | Weighted], shape: tuple[int, int], bound: Bound
 ) -> torch.Tensor:
     """Add up batches of shape (contributors, releases, size), clipping each last-axis vector.
 
@@ -40,36 +49,36 @@ def clipped_sum(
     """
     total = torch.zeros(shape, dtype=torch.float64)
     for batch in contributions:
+        if isinstance(batch, Weighted):
+            vectors, scales = _clip(batch.vectors, bound)
+            total.index_add_(0, batch.rows, vectors * (scales * batch.weights.double())[:, None])
+            continue
         if batch.shape[1:] != shape:
             raise ValueError(f"contributions of shape {batch.shape[1:]}, expected {shape}")
-        vectors = batch.detach().float()
-        norms = _norms(vectors)
-        if not (finite := norms.isfinite()).all():
-            vectors, norms = vectors.where(finite[..., None], 0.0), norms.where(finite, 0.0)
-        if bound.nonnegative:
-            norms = _norms(vectors := vectors.clamp(min=0))
-        shortest = _SHORTEST_NORMALISED if bound.normalise else bound.radius
-        scales = bound.radius / norms.clamp(min=shortest)
+        vectors, scales = _clip(batch, bound)
         for row, total_row in enumerate(total):
             total_row += _weighted_sum(vectors[:, row], scales[:, row]).cpu()
     return total
 
 
 def release(
-    contributions: Iterable[torch.Tensor],
+    contributions: Iterable[torch.Tensor | Weighted],
     *,
     size: int,
     bound: Bound,
-    event: Event,
+    event: AnyEvent,
     account: Account,
     randomness: Randomness,
     remember: bool = False,
+    rows: int | None = None,
     norm_share: float = 0.0,
     add_other_shards: Callable[[torch.Tensor], None] | None = None,
 ) -> torch.Tensor:
     """Return ``event.count`` noisy sums of length ``size``, once their charge is on disk.
 
     With ``remember`` the answer is stored with the charge, and a repeat returns it at no cost.
+
+    A pure event has ``rows`` sums instead, and each ``Weighted`` contributor reaches one.
 
     With ``norm_share`` each row ends with the noisy length of its sum, which one patient moves no
     further than the sum itself. The two split the event's 1/z² between them.
@@ -78,12 +87,13 @@ def release(
     """
     if remember and (stored := account.stored_answer()) is not None:
         return decode_answer(stored)
-    shape = (event.count, size)
+    shape = (rows or event.count, size)
     total = clipped_sum(contributions, shape, bound)
     if add_other_shards:
         add_other_shards(total)
     deviation = event.noise_multiplier * bound.sensitivity
-    noisy = randomness.normal((event.count, size + bool(norm_share)))
+    draw = randomness.radial if isinstance(event, PureEvent) else randomness.normal
+    noisy = draw((shape[0], size + bool(norm_share)))
     noisy[:, :size].mul_(deviation / math.sqrt(1 - norm_share)).add_(total)
     if norm_share:
         noisy[:, size].mul_(deviation / math.sqrt(norm_share)).add_(total.norm(dim=1))
@@ -92,6 +102,19 @@ def release(
     answer = encode_answer(noisy) if remember else None
     stored = account.charge(event, secure=randomness.secure, answer=answer)
     return noisy if stored is None else decode_answer(stored)
+
+
+def _clip(batch: torch.Tensor, bound: Bound) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the vectors, made finite, and the factor that clips each."""
+    vectors = batch.detach().float()
+    norms = _norms(vectors)
+    if not (finite := norms.isfinite()).all():
+        vectors, norms = vectors.where(finite[..., None], 0.0), norms.where(finite, 0.0)
+    if bound.nonnegative:
+        norms = _norms(vectors := vectors.clamp(min=0))
+    return vectors, bound.radius / norms.clamp(
+        min=_SHORTEST_NORMALISED if bound.normalise else bound.radius
+    )
 
 
 def _norms(vectors: torch.Tensor) -> torch.Tensor:

@@ -26,12 +26,18 @@ class Randomness:
         """Return standard normal values in float64."""
         return torch.from_numpy(self._generator.standard_normal(shape))
 
+    def radial(self, shape: tuple[int, int]) -> torch.Tensor:
+        """Return rows with density proportional to ``exp(-length)``. Lengths are then Gamma."""
+        directions = self.normal(shape)
+        lengths = torch.from_numpy(self._generator.standard_gamma(shape[1], (shape[0], 1)))
+        return directions * (lengths / directions.norm(dim=1, keepdim=True))
+
     def permutation(self, count: int) -> list[int]:
         return [int(index) for index in self._generator.permutation(count)]
 
-    def poisson_sample(self, count: int, rate: float) -> list[int]:
+    def poisson_sample(self, count: int, rate: float | NDArray[np.float64]) -> list[int]:
         """Return each index below ``count`` independently with probability ``rate``."""
-        return [int(index) for index in np.flatnonzero(self._generator.random(count) < rate)]
+        return list(np.flatnonzero(self._generator.random(count) < rate).tolist())
 
     def seeds(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
         """Return independent 32-bit seeds for ordinary generators."""

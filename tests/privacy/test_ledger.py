@@ -1,5 +1,6 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 
 import pytest
 
@@ -60,6 +61,26 @@ def test_racing_runs_add_up_and_never_pass_the_cap(ledger):
         assert sum(pool.map(spend, accounts)) == 2
     statement = site_statement(ledger.runs(), patients=10)
     assert (statement["epsilon"], statement["delta"], statement["accounting"]) == (4, 2e-5, "sum")
+
+
+def test_racing_processes_never_pass_the_cap(tmp_path):
+    ledger = Ledger.open_or_create(tmp_path / "ledger", Cap(epsilon=60))
+    with (
+        ProcessPoolExecutor(2, get_context("spawn")) as pool,
+        get_context("spawn").Manager() as shared,
+    ):
+        together = [shared.Barrier(2)] * 2
+        counts = list(pool.map(charge_until_refused, [ledger.path] * 2, "ab", together))
+    assert sum(counts) == len(ledger.runs()) == 30
+
+
+def charge_until_refused(path, name, together):
+    together.wait()
+    for count in range(99):
+        try:
+            Ledger(path).account(f"{name}{count}", PLAN, "test").charge(STEP, secure=True)
+        except BudgetError:
+            return count
 
 
 def test_the_cap_cannot_be_raised(ledger):
