@@ -15,11 +15,15 @@ privacy:
   delta: 1.0e-5
 
 federated:
-  sampling_rate: 0.25
+  sampling_rate: 0.5
   allocation: dynamic
+
+# The network starts from public pretraining on painted lesions of any brightness.
+painting:
+  pretraining_steps: 600
 
 # steps counts rounds, and batch_size slices per patient.
 model:
   network: {patch: [96, 96], channels: [8, 8, 16], residual_units: 0}
-  training: {steps: 300, batch_size: 4, learning_rate: 0.015}
+  training: {steps: 100, batch_size: 4, learning_rate: 0.01}
   largest_component: true

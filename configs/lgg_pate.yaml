@@ -28,5 +28,5 @@ painting:
 
 model:
   network: {patch: [96, 96], channels: [8, 16, 32, 32], norm: group}
-  training: {steps: 400, batch_size: 12, learning_rate: 0.007, jitter: 0.1}
+  training: {steps: 1200, batch_size: 12, learning_rate: 0.007, jitter: 0.1}
   largest_component: true

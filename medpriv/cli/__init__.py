@@ -8,6 +8,7 @@ from functools import partial
 from medpriv import __version__
 from medpriv._errors import MedprivError
 from medpriv.cli import (
+    audit,
     check,
     cluster,
     coordinate,
@@ -21,6 +22,21 @@ from medpriv.cli import (
     vote,
 )
 
+_COMMANDS = (
+    manifest,
+    check,
+    train,
+    label,
+    evaluate,
+    vote,
+    cluster,
+    coordinate,
+    site,
+    ledger,
+    flare,
+    audit,
+)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
@@ -28,19 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (
-        manifest,
-        check,
-        train,
-        label,
-        evaluate,
-        vote,
-        cluster,
-        coordinate,
-        site,
-        ledger,
-        flare,
-    ):
+    for command in _COMMANDS:
         command.register(partial(commands.add_parser, allow_abbrev=False))
     options, rest = parser.parse_known_args(arguments)
     if rest and "overrides" not in options:

@@ -38,6 +38,8 @@ def run(options: Namespace) -> int:
         model = LabelClustering.load(path)
         if not model.client_names or not hasattr(model, "confusion_"):
             raise MedprivError(f"{path}: this model was not fitted to named raters' masks.")
+    elif options.styles != "auto" and not options.styles.isdigit():
+        raise MedprivError("--styles takes a whole number, or auto.")
     elif options.refit:
         raise MedprivError("--refit needs --model.")
     else:

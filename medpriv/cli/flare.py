@@ -79,6 +79,11 @@ def simulate(options: Namespace) -> int:
     if not find_spec("nvflare"):
         raise MedprivError('NVFlare is not installed. In a clone, run: pip install ".[federated]"')
     config = read_config(options)
+    if config.privacy.ledgers or config.privacy.cap():
+        raise MedprivError(
+            "A simulation cannot charge standing ledgers. Rehearse on phantoms, and train on these "
+            "patients with medpriv train."
+        )
     run, home = RunFolder(config.output), config.output.absolute() / "private/simulation"
     if options.dry_run or not run.started:
         execute(Study(config), dry_run=True)

@@ -52,17 +52,22 @@ def run(options: Namespace) -> int:
         if output.exists() and not (quote.paid and _is_answer(output, quote.account.run)):
             raise MedprivError(f"{output} exists. Name another --output")
         output.parent.mkdir(parents=True, exist_ok=True)
-        if sys.stdin.isatty() and not (
-            options.yes or quote.paid or input("Spend it? [y/N] ").lower().startswith("y")
-        ):
+        if sys.stdin.isatty() and not (options.yes or quote.paid or _agreed()):
             return 1
         with progress_bars() as service.progress:
-            write_atomically(output, service.respond(content))
+            write_atomically(output, service.respond(content), mode=0o600)
     say(
         f"Send {output} ({output.stat().st_size:,} bytes) to the coordinator, and nothing else.",
         "bold",
     )
     return 0
+
+
+def _agreed() -> bool:
+    try:
+        return input("Spend it? [y/N] ").lower().startswith("y")
+    except EOFError:
+        return False
 
 
 def _is_answer(path: Path, request: str) -> bool:

@@ -32,10 +32,15 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def add_config_arguments(parser: ArgumentParser) -> None:
+def add_config_arguments(parser: ArgumentParser, *, dry_run: bool = True) -> None:
     add = parser.add_argument
     add("--config", type=Path, required=True, help="a YAML file, or a stock config such as demo")
-    add("--dry-run", action="store_true", help="check everything and show the cost; spend nothing")
+    if dry_run:
+        add(
+            "--dry-run",
+            action="store_true",
+            help="check everything and show the cost; spend nothing",
+        )
     parser.set_defaults(overrides=[])
 
 

@@ -80,6 +80,7 @@ def merge_by_style(
     """Cluster the sites by their noisy votes, and average each style's votes apart."""
     if consensus.request.trust != "site":
         raise MedprivError("Only votes that their own site has noised may be clustered.")
+    styles = min(styles, len(answers))
     plans = [consensus.request.plan(answer.patients) for answer in answers]
     codes = torch.stack([a.sums / p.teachers for a, p in zip(answers, plans, strict=True)], 1)
     noises = [plan.noise / plan.teachers for plan in plans]

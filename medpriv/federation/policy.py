@@ -83,6 +83,8 @@ class SiteConfig(Spec):
     lifetime_epsilon: Positive
     lifetime_delta: Positive = Field(lt=1)
     policy: Policy = Policy()
+    #: An update leaves after a whole multiple of this, so that its timing hides the lot's size.
+    round_seconds: Positive = 2.0
     workers: Count | None = None
     accelerator: Accelerator = "auto"
 

@@ -102,7 +102,8 @@ class Rounds:
             self.step.state = message.tensor("state", tuple(self.step.state.shape))
         except MedprivError as error:
             raise MedprivError(
-                f"{self.checkpoint}: {error}. Or delete it: the sites repeat their stored updates."
+                f"{self.checkpoint}: {error}. Or delete this checkpoint: if the same sites "
+                "answer each round, they repeat their stored updates at no cost."
             ) from error
         self.statements = record.statements
         return record.done
@@ -114,6 +115,8 @@ class Rounds:
             return answer
 
         accepted = gather(self.link, pack(PLAN, self.plan), self.sites, read, STATEMENT_BYTES)
+        if not accepted:
+            raise MedprivError("No site accepted the plan. Each site's own log says why.")
         for answer, length in accepted:
             earlier = self.statements.get(answer.site, {})
             self.statements[answer.site] = answer.statement | {

@@ -1,6 +1,7 @@
 """A site that runs on its own: requests come in as bytes, and only answers go out."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,7 +87,8 @@ class SiteService:
     def respond(self, content: bytes) -> bytes:
         message, request = self._admit(content)
         if isinstance(request, TrainingPlan):
-            return self._training_site(request).respond(content)
+            with self._steady_pace():
+                return self._training_site(request).respond(content)
         scans = [
             StoredScan.create(self._scratch / "vote", image) for image in request.images_in(message)
         ]
@@ -96,6 +98,14 @@ class SiteService:
                 return site.answer(request, scans, request.codec_in(message)).pack()
         finally:
             shutil.rmtree(self._scratch / "vote")
+
+    @contextmanager
+    def _steady_pace(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            time.sleep((started - time.monotonic()) % self.config.round_seconds)
 
     def _admit(self, content: bytes) -> tuple[Message, VoteRequest | TrainingPlan]:
         require_size(content, self.limit)
@@ -108,6 +118,8 @@ class SiteService:
             request = message.read(VOTE, VoteRequest)
         if not (self._training and self._training.plan == request):
             self.config.policy.check(request)
+            if request.delta > self.config.lifetime_delta:
+                raise MedprivError(f"its delta of {request.delta:g} is above the lifetime cap")
         return message, request
 
     def _voting_site(self, request: VoteRequest, workers: Workers) -> Site:

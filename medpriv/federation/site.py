@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from medpriv._errors import MedprivError
+from medpriv._files import write_atomically
 from medpriv._progress import Progress, no_progress
 from medpriv.ensemble.codecs.base import Codec
 from medpriv.ensemble.deal import load_or_deal
@@ -47,6 +48,8 @@ class Site:
             raise MedprivError("The public scans are not those that the request names.")
         request.require_codec(codec)
         account, plan = self.accept(request), request.plan(len(self.patients))
+        answered = self.folder / "answered" / request.digest()[:32]
+        account.require_at_least(answered.exists())
         votes = self._votes(self.teachers(request), request, scans, codec)
         if request.trust == "site":
             sums = release(
@@ -66,6 +69,7 @@ class Site:
                 stored = account.charge(plan.event, secure=True, answer=encode_answer(raw))
             assert stored is not None
             sums = decode_answer(stored)
+        write_atomically(answered, b"")
         statement = site_statement(self.ledger.runs(), len(self.patients))
         return VoteAnswer(request.digest(), self.name, len(self.patients), sums, statement)
 

@@ -61,7 +61,9 @@ class TrainingSite:
     @cached_property
     def account(self) -> Account:
         """Refuses a plan that the ledger has no room for."""
-        return self.ledger.account(self.plan.digest(), self.schedule.budget, PURPOSE)
+        account = self.ledger.account(self.plan.digest(), self.schedule.budget, PURPOSE)
+        account.require_at_least(len(list(self.folder.glob("updates/*.medpriv"))))
+        return account
 
     def respond(self, request: bytes) -> bytes:
         """Accept the plan, or answer a round. A repeated round gets its stored update."""

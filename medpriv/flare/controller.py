@@ -1,5 +1,6 @@
 """The coordinator's end of an NVFlare job."""
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from nvflare.apis.signal import Signal
 
 from medpriv._errors import MedprivError
 from medpriv.federation.replies import Reply
-from medpriv.flare.kits import TASK
+from medpriv.flare.kits import SITE_CONFIGS, TASK
 from medpriv.study.config_file import load_config
 from medpriv.study.coordinated import Coordinated
 from medpriv.study.run import run_job
@@ -40,7 +41,7 @@ class StudyController(Controller):
             config = load_config(self._config)
             clients = fl_ctx.get_engine().get_clients()
             self._sites = [client.name for client in clients if client.name in config.sites]
-            summary = run_job(Coordinated(config, self), self._progress)
+            summary = run_job(Coordinated(config, self, SITE_CONFIGS in os.environ), self._progress)
         except MedprivError as error:
             self.system_panic(str(error), fl_ctx)
         else:

@@ -44,6 +44,9 @@ class SiteExecutor(Executor):
             answer = self._child.submit(_respond, _config_path(fl_ctx), bytes(shareable["message"]))
             reply["message"] = answer.result()
         except Exception:
+            self.log_warning(
+                fl_ctx, "The kit is not locked for medpriv, or its process died.", False
+            )
             reply["message"] = None
         return reply
 

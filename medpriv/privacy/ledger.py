@@ -68,7 +68,9 @@ class Ledger:
             version, self.id, rule, *cap = db.execute("SELECT * FROM ledger").fetchone()
             if (version, rule) != (FORMAT, "sum"):
                 raise MedprivError(f"{path}: this ledger's format is too new. Upgrade medpriv.")
-            if db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+            # SQLite would read the missing end of a page as zeros.
+            whole = self.path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0] == 0
+            if not whole or db.execute("PRAGMA quick_check").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("its pages are inconsistent")
         self.cap = Cap(*cap)
 
@@ -133,6 +135,13 @@ class Account:
     def position(self) -> Position:
         with self.ledger.transaction() as db:
             return self._position(db)
+
+    def require_at_least(self, released: int) -> None:
+        """Refuse a ledger that knows less than the caller's own files show."""
+        if self.position().released < released:
+            raise MedprivError(
+                f"{self.ledger.path}: this ledger knows less than was released. Restore the latest."
+            )
 
     def reserve(self) -> None:
         """Count the whole budget against this ledger, for releases that another one records."""

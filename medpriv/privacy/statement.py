@@ -24,7 +24,7 @@ _LIMITS = (
 )
 _AGGREGATOR_LIMIT = (
     "One aggregator was trusted: it saw each site's votes without noise. Messages to it are not "
-    "covered."
+    "covered, and it was trusted to add noise to them only once."
 )
 
 

@@ -17,16 +17,12 @@ METHODS = {
 def who_was_trusted(statement: Mapping[str, Any]) -> str:
     if not statement["private"]:
         return "Everyone who receives this release must be trusted with the patients' data."
-    if statement["trust"] == "aggregator":
-        return "One aggregator, who saw each site's votes before the noise was added."
-    if statement["method"] == "dpsgd" and list(statement["sites"]) == ["pooled"]:
-        return "Whoever ran the study, because all sites' scans were pooled on their machine."
+    trusted = []
     if statement.get("one_machine", True):
-        return (
-            "Whoever ran the study, because every site's scans were on their machine. Each site's "
-            "noise was added apart, so the guarantee does not rest on the coordinator."
-        )
-    return (
+        trusted.append("Whoever ran the study, because every site's scans were on their machine.")
+    if statement["trust"] == "aggregator":
+        trusted.append("One aggregator, who saw each site's votes before the noise was added.")
+    return " ".join(trusted) or (
         "Nobody outside a patient's own site. Each site added its own noise before anything left "
         "it. The figures here are those that the sites reported."
     )

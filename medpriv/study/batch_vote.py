@@ -43,6 +43,8 @@ class BatchVote:
         config = load_config(run / "private/config.yaml", overrides)
         if config.method != "pate":
             raise MedprivError(f"{run}: only a PATE run has teachers. Use medpriv label instead.")
+        if config.sites and not (run / "private/sites").is_dir():
+            raise MedprivError(f"{run}: this study's teachers are at its sites. Use medpriv label.")
         if config.output.resolve().is_relative_to(run.resolve()):
             raise MedprivError(f"{config.output}: put --output outside the study's folder.")
         if isinstance(config.codec, FittedSettings) and (config.codec.masks or config.codec.file):

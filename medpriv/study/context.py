@@ -1,6 +1,5 @@
 """What every method's stages share: the config, the checked cohort and the run's folder."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -40,6 +39,7 @@ class Context:
     home: RunFolder
     #: Reaches the sites if they are elsewhere. The manifest then has no train rows.
     link: Link | None = None
+    one_machine: bool = True
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -56,8 +56,8 @@ class Context:
 
     @cached_property
     def seed(self) -> int:
-        """Seeds what is public. It never reaches noise, sampling or teachers."""
-        return secrets.randbits(63) if self.config.seed is None else self.config.seed
+        """Seeds what is public. It survives a resume, and never reaches noise or teachers."""
+        return int(self.folder.study[:15], 16) if self.config.seed is None else self.config.seed
 
     def store(self, cases: Sequence[Case]) -> list[StoredScan]:
         return [store_case(case, self.task, self.scratch) for case in cases]

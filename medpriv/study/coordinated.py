@@ -18,6 +18,7 @@ from medpriv.volumes.manifest import Manifest, parse_manifest
 class Coordinated:
     config: StudyConfig
     link: Link
+    simulated: bool = False
 
     def prepare(
         self, folder: RunFolder, scratch: Path, progress: Progress
@@ -36,7 +37,9 @@ class Coordinated:
                 "train rows belong in each site's own."
             )
         task = checked_task(data, manifest, faults, progress)
-        context = Context(config, manifest, task, folder, scratch, progress, folder, self.link)
+        context = Context(
+            config, manifest, task, folder, scratch, progress, folder, self.link, self.simulated
+        )
         return context, METHODS[config.method](context)
 
 

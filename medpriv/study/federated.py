@@ -8,24 +8,18 @@ from medpriv.federation.round_messages import RoundSettings, TrainingPlan
 from medpriv.federation.rounds import ProximalStep, Rounds
 from medpriv.federation.site_rounds import TrainingSite, plan_schedule
 from medpriv.privacy.accounting import check_target
+from medpriv.study.config import StudyConfig
 from medpriv.study.context import Context
 from medpriv.study.ledgers import file_name
 from medpriv.study.method import Preview, Product
+from medpriv.volumes.scans import Task
 
 
 class Federated:
     def __init__(self, context: Context) -> None:
         self.context, config = context, context.config
         check_target(config.privacy.epsilon, config.privacy.delta, sum(context.sizes.values()))
-        self.plan = TrainingPlan(
-            study=context.folder.study,
-            task=context.task,
-            network=config.model.network,
-            training=config.model.training,
-            rounds=config.federated.model_dump(include=set(RoundSettings.model_fields)),
-            epsilon=config.privacy.epsilon,
-            delta=config.privacy.delta,
-        )
+        self.plan = training_plan(config, context.folder.study, context.task)
 
     def preview(self) -> Preview:
         context, plan = self.context, self.plan
@@ -84,3 +78,15 @@ class Federated:
             context.ledgers.open(file_name(name)),
             context.config.runtime.accelerator,
         )
+
+
+def training_plan(config: StudyConfig, study: str, task: Task) -> TrainingPlan:
+    return TrainingPlan(
+        study=study,
+        task=task,
+        network=config.model.network,
+        training=config.model.training,
+        rounds=config.federated.model_dump(include=set(RoundSettings.model_fields)),
+        epsilon=config.privacy.epsilon,
+        delta=config.privacy.delta,
+    )

@@ -44,7 +44,7 @@ class Pate:
         if (count := self.context.config.styles) is None:
             return Styles()
         clustering, votes = merge_by_style(result.consensus, result.answers, count)
-        folders = [style_folder(self.context, style) for style in range(count)]
+        folders = [style_folder(self.context, style) for style in range(len(votes))]
         labelled = map(list, map(self.vote.write_labels, votes, folders))
         styles = teach_styles(self.context, clustering, labelled)
         for student, folder in zip(styles.students, folders, strict=True):

@@ -37,6 +37,10 @@ METHODS: dict[str, Callable[[Context], Method]] = {
 }
 _SCORES_FORMAT = 1
 _OVERLAYS = 6
+_TIMING_LIMIT = (
+    "The coordinator sees whether and when each site answers. A site hides how long a training "
+    "round took only if it needs less than its round_seconds; other timings are not protected."
+)
 
 
 class Job(Protocol):
@@ -130,12 +134,17 @@ def _preview(context: Context, method: Method) -> Preview:
 
 def _publish(context: Context, product: Product) -> Summary:
     config, folder = context.config, context.folder
-    statement = product.statement | {"method": config.method, "control": config.control}
-    statement["one_machine"] = context.link is None
+    statement: dict[str, Any] = product.statement | {
+        "method": config.method,
+        "control": config.control,
+    }
+    statement["one_machine"] = context.one_machine
     if context.link:
         statement["missing_sites"] = sorted(
             context.sizes.keys() - product.statement["sites"].keys()
         )
+    if not context.one_machine:
+        statement["limits"] = [*product.statement["limits"], _TIMING_LIMIT]
     scores = {}
     if product.model:
         product.model.save(folder.draft / "model", statement)

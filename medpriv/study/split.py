@@ -36,6 +36,7 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
             "lifetime_epsilon": privacy.epsilon,
             "lifetime_delta": privacy.delta,
             "policy": {"raw_sums": privacy.trust == "aggregator", "max_epsilon": privacy.epsilon},
+            "round_seconds": 0.01,
             "workers": 1,
             "accelerator": config.runtime.accelerator,
         }

@@ -87,7 +87,7 @@ def test_bad_answers_are_named_and_a_missing_site_is_left_out(asked, capsys):
     [
         (lambda body: body.update(trust="aggregator"), "raw sums"),
         (lambda body: body.update(epsilon=9), "max_epsilon"),
-        (lambda body: body.update(delta=0.5), "1/patients"),
+        (lambda body: body.update(delta=0.5), "lifetime cap"),
         (lambda body: body.update(noise_multiplier=0), "noise_multiplier"),
         (lambda body: body.update(code_size=5), "code size"),
         (lambda body: body["codec"].update(kind="my.module.Codec"), "codec"),

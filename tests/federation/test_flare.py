@@ -143,4 +143,4 @@ def test_a_study_survives_a_killed_site_and_a_broken_one(apart, cohort, start, t
 def test_one_command_simulates_a_vote(config, tmp_path):
     assert medpriv("flare", "simulate", "--config", config, "--output", tmp_path / "run") == 0
     statement = read_statement(tmp_path / "run")
-    assert list(statement["sites"]) == ["SiteA", "SiteB"] and not statement["one_machine"]
+    assert list(statement["sites"]) == ["SiteA", "SiteB"] and statement["one_machine"]

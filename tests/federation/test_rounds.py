@@ -1,5 +1,6 @@
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from sklearn.linear_model import Lasso
 
 from medpriv import BudgetError
+from medpriv.federation import service
 from medpriv.federation.links import MemoryLink
 from medpriv.federation.policy import SiteConfig
 from medpriv.federation.round_messages import (
@@ -136,3 +138,15 @@ def test_a_study_goes_on_without_a_site_and_resumes_after_its_own_crash(apart):
     assert [site["rounds"] for site in statement["sites"].values()] == [4, 1]
     charged = [sum(e.count for e in s.ledger.runs()[0].events) for s in services.values()]
     assert charged == [4, 2]
+
+
+def test_a_sites_answers_leave_at_a_steady_pace(apart, make_site, monkeypatch):
+    apart()
+    config = SiteConfig.load(Path("sites/SiteA/site.yaml")).model_copy(update={"round_seconds": 2})
+    clock = SimpleNamespace(
+        monotonic=iter([10, 10.3, 20, 22.5]).__next__, sleep=(naps := []).append
+    )
+    monkeypatch.setattr(service, "time", clock)
+    for _ in range(2):
+        SiteService(config).respond(pack(PLAN, make_site("plan").plan))
+    assert naps == pytest.approx([1.7, 1.5])

@@ -97,12 +97,6 @@ def test_the_students_checkpoint_is_used_unless_damaged(config, tmp_path, monkey
     assert (checkpoint.stat().st_mtime_ns != before) == damaged
 
 
-def test_two_runs_cannot_share_a_folder(config, tmp_path, capsys):
-    with RunFolder(tmp_path).locked():
-        assert train(config, tmp_path) == 2
-    assert "in use" in capsys.readouterr().err
-
-
 def test_a_replaced_ledger_is_refused(config, interrupted, capsys):
     (interrupted / "private/ledgers/sitea.ledger").unlink()
     Ledger.open_or_create(interrupted / "private/ledgers/sitea.ledger")

@@ -1,0 +1,96 @@
+"""Canaries for the PATE vote.
+
+Teachers are replaced by the worst possible ones, which memorise their patients and shout them in
+every vote. The deal, the plan, the clipping, the noise, the ledger and the merge are the real ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from medpriv.audit.gradients import Trial
+from medpriv.ensemble.codecs.base import Codec
+from medpriv.ensemble.teachers import Teacher
+from medpriv.federation.coordinator import merge_answers
+from medpriv.federation.messages import PublicScan, VoteRequest
+from medpriv.federation.site import Site
+from medpriv.privacy.ledger import Ledger
+from medpriv.study.config import StudyConfig
+from medpriv.volumes.manifest import Case
+from medpriv.volumes.store import StoredScan
+
+_STRENGTH, _SCANS = 1000, 10
+
+
+@dataclass(frozen=True)
+class _Record(Case):
+    """A patient who makes a teacher vote on one number of the code."""
+
+    number: int = 0
+    strength: float = 0.0
+
+
+class _Memoriser(Teacher):
+    def is_ready(self) -> bool:
+        return True
+
+    def predict(self, scans: Sequence[StoredScan]) -> Iterator[torch.Tensor]:
+        vote = torch.zeros(scans[0].shape[0])
+        for case in self.cases:
+            assert isinstance(case, _Record)
+            vote[case.number] += case.strength
+        return iter([vote] * len(scans))
+
+
+class _CanarySite(Site):
+    def teachers(self, request: VoteRequest) -> list[Teacher]:
+        return [_Memoriser(**vars(teacher)) for teacher in super().teachers(request)]
+
+
+class _Unchanged(Codec):
+    def size(self, shape: tuple[int, ...]) -> int:
+        return shape[1]
+
+    def encode(self, probabilities: torch.Tensor) -> torch.Tensor:
+        return probabilities
+
+    def decode(self, code: torch.Tensor, shape: tuple[int, ...], noise: float) -> torch.Tensor:
+        return code
+
+
+def vote_trial(config: StudyConfig, present: torch.Tensor, folder: Path) -> Trial:
+    """Where teachers have several patients, a second one pulls the other way until outvoted."""
+    count, shared, codec = (
+        len(present),
+        config.teachers.per_site is not None,
+        _Unchanged(config.codec),
+    )
+    scan = PublicScan(sha256="", shape=(2 * count, 1, 1))
+    request = VoteRequest(
+        study="audit",
+        task=config.data.task(("any",)),
+        teachers=config.teachers.model_copy(update={"per_site": count}),
+        codec=config.codec,
+        codec_sha256=codec.sha256(),
+        code_size=2 * count,
+        scans=[scan] * (config.votes.scans or _SCANS),
+        epsilon=config.privacy.epsilon,
+        delta=config.privacy.delta,
+        trust=config.privacy.trust,
+    )
+    names = [str(index) for index in range(count * (1 + shared))]
+    records = {name: [_Record(name, "", "train", (), None)] for name in names}
+    site = _CanarySite("audit", records, folder, folder, Ledger.open_or_create(folder / "ledger"))
+    hands = [[case.patient for case in teacher.cases] for teacher in site.teachers(request)]
+    for number, (canary, *others) in enumerate(hands if shared else ([name] for name in names)):
+        shout = _Record(canary, "", "train", (), None, number, _STRENGTH**2)
+        records[canary] = [shout] if present[number] else []
+        against = (count + number, _STRENGTH) if config.codec.nonnegative else (number, -_STRENGTH)
+        records |= {name: [_Record(name, "", "train", (), None, *against)] for name in others}
+    answer = site.answer(request, [StoredScan(folder, scan.shape)] * len(request.scans), codec)
+    codes = merge_answers(
+        request, [answer], Ledger.open_or_create(folder / "aggregator")
+    ).codes.sum(0)
+    return codes[:count] - codes[count:] * (shared and config.codec.nonnegative), answer.statement

@@ -1,0 +1,41 @@
+"""``medpriv audit``."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+
+from medpriv.cli.terminal import progress_bars, say
+from medpriv.cli.train import add_config_arguments, read_config
+
+
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    parser = add_parser(
+        "audit",
+        help="attack a config's privacy plan with canary patients",
+        description="Run a config's privacy plan through the real mechanism on generated patients, "
+        "and bound epsilon from below. No private data and no real ledger is touched.",
+    )
+    add_config_arguments(parser, dry_run=False)
+    parser.add_argument("--canaries", type=int, help="more give a closer bound, and take longer")
+    parser.set_defaults(run=run)
+
+
+def run(options: Namespace) -> int:
+    from medpriv.audit.run import audit
+
+    config = read_config(options)
+    with progress_bars() as progress:
+        verdict = audit(config, options.canaries, progress)
+    say(f"Claimed epsilon: {verdict.claimed:g} at delta {config.privacy.delta:g}")
+    say(
+        f"Lower bound from {verdict.canaries} canaries: {verdict.bound:.2f} at 95% confidence "
+        f"({verdict.bound / verdict.claimed:.0%} of the claim), {verdict.sure_bound:.2f} at 99.9%"
+    )
+    say(
+        "The bound assumes that the mechanism is Gaussian-DP: the attack bounds mu, which is "
+        "converted to epsilon. An audit can refute a guarantee, but cannot prove one."
+    )
+    if verdict.passed:
+        say("PASSED: the attack learned no more than the claim allows.", "green")
+        return 0
+    say("FAILED: the attack learned more than the claim allows. Release nothing.", "bold red")
+    return 1
