@@ -22,7 +22,10 @@ def _refuse_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Names = Annotated[tuple[str, ...], AfterValidator(_refuse_repeats)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Place = Annotated[
+    Path, AfterValidator(lambda path: Path(str(path).replace("\\", "/")).expanduser())
+]
+Location = Annotated[Place, AfterValidator(Path.absolute)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_boolean)]

@@ -11,8 +11,14 @@ import torch
 from medpriv import LabelClustering, MedprivError
 from medpriv.ensemble.codecs.catalogue import load_codec
 from medpriv.ensemble.teachers import Teacher
+from medpriv.federation.links import MemoryLink
+from medpriv.federation.round_messages import Update
+from medpriv.federation.wire import unpack
 from medpriv.privacy.ledger import Ledger
 from medpriv.segmentation.model import load_model
+from medpriv.study.config_file import load_config
+from medpriv.study.coordinated import Coordinated
+from medpriv.study.run import run_job
 from medpriv.volumes.nifti import read_nifti
 from tests.clustering.support import dice, masks
 from tests.dpsgd.support import Module, loader, privacy, releases, trainer
@@ -69,3 +75,39 @@ def test_the_clustering_model_labels_new_masks():
     model = LabelClustering.load("clustering.json")
     drawn = model.predict(reports)[:, model.preferences_[:2].argmax(1)] > 0.5
     assert model.client_names[0] == "R0" and dice(drawn, truth) > 0.95
+
+
+def test_a_folder_of_masks_is_recognised_as_its_models(capsys):
+    assert (
+        medpriv(
+            "label", "--model", "ensemble", "--input", "cohort/images/public", "--output", "masks"
+        )
+        == 0
+    )
+    assert "Kept 1" in capsys.readouterr().out
+
+
+def test_a_pure_ledger_opens():
+    (run,) = Ledger(Path("pure.ledger")).runs()
+    assert (run.budget.epsilon, [event.kind for event in run.events]) == (
+        1,
+        ["weighted_l2_laplace"] * 2,
+    )
+
+
+def test_a_site_repeats_its_answer_and_the_coordinator_merges_it(monkeypatch):
+    monkeypatch.setattr(Teacher, "vote", None)
+    assert medpriv("site", "vote/request.medpriv", "--config", "site/site.yaml") == 0
+    paths = ("vote/sitea.medpriv", "answer.medpriv")
+    assert torch.equal(*(unpack(Path(path).read_bytes()).tensors["sums"] for path in paths))
+    assert medpriv("coordinate", "--config", "vote.yaml", "--answers", "answer.medpriv") == 0
+
+
+def test_rounds_go_on_from_their_checkpoint_and_stored_updates_open():
+    summary = run_job(Coordinated(load_config(Path("rounds.yaml")), MemoryLink({})))
+    assert (summary.statement["epsilon"], summary.statement["sites"]["SiteA"]["rounds"]) == (16, 2)
+    size = sum(p.numel() for p in load_model(Path("rounds/release/model")).network.parameters())
+    updates = sorted(Path("site").rglob("updates/*"))
+    assert [Update.read(unpack(p.read_bytes()), p.stem, size).site for p in updates] == [
+        "SiteA"
+    ] * 2

@@ -38,7 +38,7 @@ _COMMANDS = (
 )
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="medpriv", description="Private MRI segmentation across hospitals."
     )
@@ -46,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(partial(commands.add_parser, allow_abbrev=False))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     options, rest = parser.parse_known_args(arguments)
     if rest and "overrides" not in options:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -4,7 +4,8 @@ from medpriv.cli.terminal import progress_bars, say, show_table
 from medpriv.privacy.statement import plain_sentence
 from medpriv.report.page import SCORE_NAMES
 from medpriv.study.method import Preview
-from medpriv.study.run import Job, Summary, preview_job, run_job
+from medpriv.study.release import Summary
+from medpriv.study.run import Job, preview_job, run_job
 
 
 def execute(job: Job, *, dry_run: bool) -> None:

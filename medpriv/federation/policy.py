@@ -9,7 +9,7 @@ from monai.networks.nets import UNet
 from pydantic import Field, ValidationError
 
 from medpriv._errors import MedprivError
-from medpriv._spec import Count, Positive, Spec, explain
+from medpriv._spec import Count, Place, Positive, Spec, explain
 from medpriv._yaml import parse_yaml
 from medpriv.federation.messages import VoteRequest
 from medpriv.federation.round_messages import TrainingPlan
@@ -76,10 +76,10 @@ class Policy(Spec):
 
 class SiteConfig(Spec):
     name: str = Field(min_length=1)
-    cases: Path
+    cases: Place
     #: Holds teachers, stored updates and the log. It never leaves the site.
-    folder: Path = Path("private")
-    ledger: Path
+    folder: Place = Path("private")
+    ledger: Place
     lifetime_epsilon: Positive
     lifetime_delta: Positive = Field(lt=1)
     policy: Policy = Policy()
@@ -96,7 +96,5 @@ class SiteConfig(Spec):
         except ValidationError as error:
             raise MedprivError(f"{path}: not a valid site config: {explain(error)}.") from None
         home = path.resolve().parent
-        places = {
-            key: home / getattr(config, key).expanduser() for key in ("cases", "folder", "ledger")
-        }
+        places = {key: home / getattr(config, key) for key in ("cases", "folder", "ledger")}
         return config.model_copy(update=places)

@@ -1,12 +1,12 @@
 """Every setting of a study. docs/config.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from medpriv._progress import Progress
-from medpriv._spec import Count, Location, Names, Positive, Spec
+from medpriv._spec import Count, Location, Names, Place, Positive, Spec
 from medpriv.dpsgd.training import DpsgdSpec
 from medpriv.ensemble.codecs.catalogue import CodecSpec
 from medpriv.ensemble.codecs.lowpass import LowPassSettings
@@ -101,7 +101,7 @@ class RuntimeConfig(Spec):
 
 class StudyConfig(Spec):
     method: Literal["pate", "dpsgd", "federated", "nonprivate"] = "pate"
-    output: Annotated[Path, AfterValidator(Path.expanduser)] = Path("runs/study")
+    output: Place = Path("runs/study")
     control: bool = False
     seed: NonNegativeInt | None = Field(None, lt=2**63)
     #: Each site's number of patients, for a coordinator who has no train rows.

@@ -18,7 +18,7 @@ from medpriv.study.styles import styles_of_models, styles_stage
 from medpriv.volumes.manifest import Case
 
 _POOLED_NOTE = (
-    "All train rows were treated as one site: whoever ran the study saw every site's scans. The "
+    "All train rows are treated as one site: whoever runs the study sees every site's scans. The "
     "guarantee covers the release, not that person."
 )
 
@@ -65,7 +65,7 @@ class Dpsgd:
             notes=[
                 *notes,
                 *["Later noise levels follow the private gradient norm."] * (not fixed),
-                *[_POOLED_NOTE.replace("were", "are")] * self.pooled,
+                *[_POOLED_NOTE] * self.pooled,
             ],
         )
 

@@ -33,7 +33,7 @@ def outline(background: Array, regions: Sequence[Array], grid: Grid) -> Image.Im
     pixels = np.array(Image.fromarray(grey).resize((width, height)).convert("RGB"))
     for index, region in enumerate(regions):
         inside = np.array(Image.fromarray(region).resize((width, height), Image.Resampling.NEAREST))
-        edge = inside & ~ndimage.binary_erosion(inside, iterations=2)
+        edge = inside & ~ndimage.binary_erosion(inside, iterations=3)
         pixels[edge] = ImageColor.getrgb(COLOURS[index % len(COLOURS)])
     return Image.fromarray(pixels)
 

@@ -43,6 +43,14 @@ class Table:
                 for name in needed
                 if not row[name]
             ),
+            *(
+                f"{at}: {cell} is a path on a Windows drive. Make it relative to this file."
+                for at, row in self.rows
+                for name, cell in row.items()
+                if os.name != "nt"
+                and name.startswith(("image", "mask"))
+                and cell[1:3] in (":/", ":\\")
+            ),
             *[f"{self.path}: no rows below the header."] * (not self.rows),
         ]
 

@@ -30,7 +30,6 @@ from tests.dpsgd.support import (
     trainer,
     without_noise,
 )
-from tests.helpers import ROOT
 
 
 def counting(patients):
@@ -265,12 +264,6 @@ def test_the_module_is_ordinary_again_afterwards():
     trainer(privacy()).fit(module := Module(), loader())
     (plain := trainer(max_steps=1)).fit(module, loader())
     assert "train_loss" in plain.callback_metrics
-
-
-def test_the_manuals_example_runs():
-    scope = {}
-    exec(re.search("```python\n(.*?)```", (ROOT / "docs/callback.md").read_text(), re.S)[1], scope)
-    assert scope["dp"].statement()["epsilon"] == 8
 
 
 def test_metrics_and_lists_that_a_step_fills_hold_only_zeros():

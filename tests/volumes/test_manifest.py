@@ -62,6 +62,7 @@ def test_sequence_columns_follow_the_order_asked_for(tmp_path):
         ("patient,split,image\n1,train,a", "no column named site"),
         (HEADER + "1,A,val,a,m", "line 2: split is 'val'"),
         (HEADER + "1,A,train,a,", "needs a mask"),
+        (HEADER + "1,A,train,D:\\a,m", "Windows drive"),
         (HEADER + ",A,train,a,m", "patient is empty"),
         (HEADER + "1,A,train,a,b,m", "more cells"),
         (HEADER + "1,A,train,a,m\n1,A,public,b,", "1 is in two splits"),

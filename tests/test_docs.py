@@ -1,0 +1,95 @@
+"""The manual's examples run, its commands exist, and its links lead somewhere."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from medpriv.cli import build_parser
+from medpriv.cli.train import parse_overrides
+from medpriv.federation.policy import Policy, SiteConfig
+from medpriv.study.config import StudyConfig
+from medpriv.study.config_file import config_keys, find_config
+from tests.dpsgd.support import Module, loader
+from tests.helpers import ROOT, medpriv, read_csv
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    found = (
+        (page, re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)) for page in PAGES
+    )
+    return [pytest.param(block, id=page.stem) for page, texts in found for block in texts]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_examples_run(code, finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished / "release", "runs/demo/release")
+    theirs = {"module": Module(), "loader": loader(), "ids": range(12)}
+    exec(code, theirs)
+    assert len(theirs) > 4
+
+
+@pytest.mark.parametrize("script", blocks("sh"))
+def test_commands_and_their_options_exist(script):
+    for line in script.replace("python train.py", "medpriv train").splitlines():
+        if line.startswith("medpriv "):
+            options, rest = build_parser().parse_known_args(shlex.split(line, comments=True)[1:])
+            assert set(parse_overrides(rest)) <= set(
+                config_keys() if "overrides" in options else ()
+            )
+            if "configs/" in line:
+                assert find_config(options.config).is_file()
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_configs_are_valid(text):
+    content = yaml.safe_load(text)
+    if "participants" not in content:  # NVFlare's own file.
+        assert (SiteConfig if "ledger" in content else StudyConfig).model_validate(content)
+
+
+def test_every_key_of_a_sites_config_is_described():
+    page = (ROOT / "docs/hospitals.md").read_text()
+    assert [
+        key for key in (*SiteConfig.model_fields, *Policy.model_fields) if key not in page
+    ] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_lgg_download_becomes_a_sound_cohort(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    for position in range(4):
+        Path(folder := f"TCGA_CS_{position}_19960909").mkdir()
+        for number in (1, 2, 10):
+            Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype="u1")).save(
+                f"{folder}/{folder}_{number}.tif"
+            )
+            Image.new("L", (32, 32), 255 * (number == 10)).save(
+                f"{folder}/{folder}_{number}_mask.tif"
+            )
+    monkeypatch.setattr(sys, "argv", ["prepare", ".", "lgg"])
+    runpy.run_path(str(ROOT / "benchmarks/prepare_lgg.py"), run_name="__main__")
+    assert [row["split"] for row in read_csv(Path("lgg/cases.csv"))] == ["train", "test", "train"]
+    assert nib.load("lgg/masks/CS_0.nii.gz").get_fdata().mean((0, 1)).tolist() == [0, 0, 1]
+    assert medpriv("check", "lgg/cases.csv") == 0
