@@ -3,15 +3,13 @@
 python examples/lesion_prototypes.py runs/demo/private/phantoms/cases.csv shapes.ledger
 """
 
-import csv
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 
-from medpriv import private_kmeans
+from medpriv import masks_by_patient, private_kmeans
 
 TYPICAL_MM, BOUND_MM = 40, 60
 
@@ -23,16 +21,13 @@ def shape_code(mask: Path) -> np.ndarray:
     return (np.sqrt(20) * points.std(0) if len(points) else np.zeros(3)) - TYPICAL_MM
 
 
-manifest, codes = Path(sys.argv[1]), defaultdict(list)
-for row in csv.DictReader(manifest.read_text("utf-8-sig").splitlines()):
-    if row["split"] == "train":
-        codes[row["patient"]].append(shape_code(manifest.parent / row["mask"]))
-
-one_per_patient = [np.mean(scans, axis=0) for scans in codes.values()]
+one_per_patient = [
+    np.mean([*map(shape_code, masks)], axis=0) for masks in masks_by_patient(sys.argv[1])
+]
 small_and_large = [[-10, -10, -10], [10, 10, 10]]
 found = private_kmeans(
     one_per_patient, small_and_large, epsilon=4, bound=BOUND_MM, iterations=2, ledger=sys.argv[2]
 )
-for centre, size in zip(found.centres + TYPICAL_MM, found.sizes, strict=True):
+for centre, size in zip((found.centres + TYPICAL_MM).clip(min=0), found.sizes, strict=True):
     print(f"About {size:.0f} patients: {' x '.join(f'{mm:.0f}' for mm in centre)} mm")
 print(f"This ledger has now spent epsilon {found.statement['epsilon']:g}.")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from medpriv.clustering.kmeans import private_kmeans
     from medpriv.dpsgd.callback import DifferentialPrivacy
     from medpriv.dpsgd.refusals import replace_batch_norm
+    from medpriv.volumes.manifest import masks_by_patient
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "DifferentialPrivacy",
     "LabelClustering",
     "MedprivError",
+    "masks_by_patient",
     "private_kmeans",
     "replace_batch_norm",
 ]
@@ -28,6 +30,7 @@ __all__ = [
 _HOMES = {
     "LabelClustering": "clustering.estimator",
     "DifferentialPrivacy": "dpsgd.callback",
+    "masks_by_patient": "volumes.manifest",
     "private_kmeans": "clustering.kmeans",
     "replace_batch_norm": "dpsgd.refusals",
 }

@@ -40,11 +40,11 @@ def audit(
             f"method: {config.method} claims no privacy, so there is nothing to audit."
         )
     count, delta = canaries or _affordable(config), config.privacy.delta
-    if not _FEWEST_CANARIES <= count < 1 / delta:
+    if not _FEWEST_CANARIES <= count <= min(_MOST_CANARIES, 0.45 / delta):
         raise MedprivError(
-            f"An audit needs at least {_FEWEST_CANARIES} canaries, and fewer than 1/delta."
+            f"An audit takes {_FEWEST_CANARIES} to {_MOST_CANARIES} canaries, and under 0.45/delta."
         )
-    first, scores, claims = torch.arange(count) % 2 == 0, [], []
+    first, scores, claims = torch.arange(count) % 2 == 0, [], [config.privacy.epsilon]
     for done, present in enumerate((first, ~first)):
         progress("Audit runs", done, 2)
         with tempfile.TemporaryDirectory() as folder, global_streams_kept(torch.device("cpu")):

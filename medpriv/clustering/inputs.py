@@ -24,7 +24,7 @@ def read_cases(
         raise MedprivError(
             "predictions must have the shape (cases, clients, ...), with some of each."
         )
-    here = np.ones((count, clients), bool) if present is None else _to_numpy(present).astype(bool)
+    here = np.ones((count, clients), bool) if present is None else to_numpy(present).astype(bool)
     if here.shape != (count, clients):
         raise MedprivError(f"present must have the shape {(count, clients)}, not {here.shape}.")
     corrections = {int(case): correction for case, correction in (feedback or {}).items()}
@@ -48,7 +48,7 @@ def read_cases(
         yield Case(reports, int(client))
 
 
-def _to_numpy(values: Any) -> Array:
+def to_numpy(values: Any) -> Array:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if "bfloat" in str(values.dtype) else values
@@ -56,7 +56,7 @@ def _to_numpy(values: Any) -> Array:
 
 
 def _checked(report: Any, case: int, *, masks: bool) -> Array:
-    values = _to_numpy(report)
+    values = to_numpy(report)
     if values.dtype.kind not in "biuf" or (
         values.dtype.kind == "f" and not np.isfinite(values).all()
     ):

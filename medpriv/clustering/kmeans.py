@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError
 from medpriv._errors import MedprivError
 from medpriv._spec import Count, Positive, Spec, explain
 from medpriv.clustering.cases import Array
+from medpriv.clustering.inputs import to_numpy
 from medpriv.privacy.importance import SampledPlan, Sampler, plan_sampling
 from medpriv.privacy.ledger import Account, Ledger
 from medpriv.privacy.mechanism import Bound, Weighted, release
@@ -70,12 +71,15 @@ def private_kmeans(
         )
     except ValidationError as error:
         raise MedprivError(f"private_kmeans: {explain(error)}.") from None
-    arrays = [
-        np.array(a, float)
-        for a in (records, centres, centres if public_records is None else public_records)
-    ]
+    try:
+        examples = centres if public_records is None else public_records
+        arrays = [to_numpy(rows).astype(float) for rows in (records, centres, examples)]
+    except (ValueError, TypeError):
+        arrays = [np.zeros(0)]
     if any(a.ndim != 2 or not a.size or a.shape[1] != arrays[0].shape[1] for a in arrays):
-        raise MedprivError("records, centres and public_records must be rows of one length.")
+        raise MedprivError(
+            "records, centres and public_records must be rows of numbers, of one length."
+        )
     points, start, examples = (array / given.bound for array in arrays)
     if not (np.isfinite(start).all() and np.isfinite(examples).all()):
         raise MedprivError("centres and public_records must be finite.")

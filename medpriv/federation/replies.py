@@ -8,18 +8,23 @@ from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
 from medpriv._errors import MedprivError
 from medpriv._spec import Spec
 from medpriv.federation.wire import Message, require_size, unpack
-from medpriv.privacy.events import AnyEvent
 
 #: Room in an answer for the site's statement, which lists its earlier runs.
 STATEMENT_BYTES = 2**23
 _Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 
 
+class _EventOutline(BaseModel):
+    noise_multiplier: float = Field(strict=True, gt=0, allow_inf_nan=False)
+    count: StrictInt = Field(gt=0, le=10**9)
+    sampling_rate: _Amount = Field(1, le=1)
+
+
 class _RunOutline(BaseModel):
     purpose: str = ""
     epsilon: _Amount
     delta: _Amount
-    events: list[AnyEvent]
+    events: list[_EventOutline]
 
 
 class _StatementOutline(_RunOutline):

@@ -35,6 +35,10 @@ class PureEvent:
     count: int = 1
     kind: Literal["weighted_l2_laplace"] = "weighted_l2_laplace"
 
+    def __post_init__(self) -> None:
+        if not 0 < self.noise_multiplier < math.inf or self.count < 1:
+            raise ValueError(f"impossible noise or count in {self}")
+
 
 AnyEvent = Event | PureEvent
 

@@ -103,6 +103,8 @@ def plan_sampling(
     public_lengths: Floats,
 ) -> SampledPlan:
     """Return the plan with the least noise that samples about ``rate`` of the public lengths."""
+    if rate == 1:
+        sampler = "uniform"  # Keeping every record needs no more noise than dropping some.
     # This ratio gives the least error in a centre that lies halfway to the bound.
     plan = SampledPlan(epsilon, iterations, (2 * size * (size + 1)) ** (1 / 3), 1.0, sampler, rate)
     if sampler == "coreset":

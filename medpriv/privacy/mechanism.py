@@ -41,7 +41,11 @@ class Weighted(NamedTuple):
 
 
 def clipped_sum(
-    contributions: Iterable[torch.Tensor | Weighted], shape: tuple[int, int], bound: Bound
+    contributions: Iterable[torch.Tensor | Weighted],
+    shape: tuple[int, int],
+    bound: Bound,
+    *,
+    weighted: bool = False,
 ) -> torch.Tensor:
     """Add up batches of shape (contributors, releases, size), clipping each last-axis vector.
 
@@ -49,6 +53,8 @@ def clipped_sum(
     """
     total = torch.zeros(shape, dtype=torch.float64)
     for batch in contributions:
+        if isinstance(batch, Weighted) != weighted:
+            raise TypeError("only a pure event pays for weights, and it takes nothing else")
         if isinstance(batch, Weighted):
             vectors, scales = _clip(batch.vectors, bound)
             total.index_add_(0, batch.rows, vectors * (scales * batch.weights.double())[:, None])
@@ -70,7 +76,7 @@ def release(
     account: Account,
     randomness: Randomness,
     remember: bool = False,
-    rows: int | None = None,
+    rows: int = 1,
     norm_share: float = 0.0,
     add_other_shards: Callable[[torch.Tensor], None] | None = None,
 ) -> torch.Tensor:
@@ -87,12 +93,13 @@ def release(
     """
     if remember and (stored := account.stored_answer()) is not None:
         return decode_answer(stored)
-    shape = (rows or event.count, size)
-    total = clipped_sum(contributions, shape, bound)
+    pure = isinstance(event, PureEvent)
+    shape = (rows if pure else event.count, size)
+    total = clipped_sum(contributions, shape, bound, weighted=pure)
     if add_other_shards:
         add_other_shards(total)
     deviation = event.noise_multiplier * bound.sensitivity
-    draw = randomness.radial if isinstance(event, PureEvent) else randomness.normal
+    draw = randomness.radial if pure else randomness.normal
     noisy = draw((shape[0], size + bool(norm_share)))
     noisy[:, :size].mul_(deviation / math.sqrt(1 - norm_share)).add_(total)
     if norm_share:

@@ -130,7 +130,7 @@ def _shared_scans(findings: Sequence[Finding]) -> Iterator[str]:
         first, *others = (finding.case for finding in group.values())
         for case in others:
             yield (
-                f"{case.images[0]}: the same scan is filed under {first.patient} "
-                f"({first.images[0].name}) "
-                f"and {case.patient}, which would break the guarantee. Give each person one ID."
+                f"{case.images[0]}: the same scan is filed under {first.patient} and "
+                f"{case.patient} (see {first.images[0]}), which would break the guarantee. Give "
+                "each person one ID."
             )

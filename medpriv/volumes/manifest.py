@@ -80,6 +80,12 @@ def parse_manifest(
     return Manifest(path, tuple(cases), names), faults
 
 
+def masks_by_patient(manifest: str | os.PathLike[str]) -> list[list[Path]]:
+    """Return the mask files of each patient in a manifest's train split."""
+    sites = read_manifest(Path(manifest)).sites().values()
+    return [[case.mask for case in cases if case.mask] for site in sites for cases in site.values()]
+
+
 def raise_faults(faults: Sequence[str]) -> None:
     if faults:
         raise MedprivError("\n".join(faults))

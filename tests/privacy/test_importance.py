@@ -51,7 +51,7 @@ def test_weighted_sums_are_unbiased(sampler):
     for _ in range(300):
         kept, weights = map(torch.from_numpy, draw_sample(points, plan, randomness))
         batch = Weighted(kept, torch.zeros(len(kept), dtype=torch.long), weights)
-        totals.append(float(clipped_sum([batch], (1, 2), Bound(1, 1))[0, 0]))
+        totals.append(float(clipped_sum([batch], (1, 2), Bound(1, 1), weighted=True)[0, 0]))
     assert abs(np.mean(totals) - LENGTHS.sum()) < 3 * stats.sem(totals)
 
 
@@ -66,6 +66,8 @@ def test_the_noise_has_a_gamma_radius_and_only_planned_releases_pass(tmp_path):
     }
     with pytest.raises(BudgetError):
         release([], size=1, event=Event(1, plan.count_noise), **common)
+    with pytest.raises(TypeError, match="pure event"):
+        release([torch.ones(1, 3000, 1)], size=1, event=plan.pair[0], **common)
     counts, sums = (
         release([], size=n, event=e, **common) for n, e in zip((1, 6), plan.pair, strict=True)
     )

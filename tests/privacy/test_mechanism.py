@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -94,3 +95,18 @@ def test_global_seeds_do_not_reach_the_generator(monkeypatch):
 def test_the_generator_cannot_be_saved_or_copied(duplicate):
     with pytest.raises(TypeError):
         duplicate(Randomness())
+
+
+def test_a_sum_and_its_norm_together_cost_what_is_charged():
+    noisy = release(
+        [],
+        size=4,
+        bound=Bound(3, 3),
+        event=Event(1, 2, 5000),
+        account=mock.Mock(**{"charge.return_value": None}),
+        randomness=Randomness(insecure_seed=0),
+        norm_share=0.2,
+    )
+    on_sum, on_norm = noisy[:, :4].std() / 3, noisy[:, 4].std() / 3
+    assert float(on_sum**-2 + on_norm**-2) == pytest.approx(2**-2, rel=0.03)
+    assert float(on_norm**-2) == pytest.approx(0.2 * 2**-2, rel=0.06)
