@@ -130,7 +130,9 @@ def draw(axis: plt.Axes, title: str, values: Sequence[float], curves: Curves, un
     for name, curve in curves.items():
         axis.loglog(values, curve, "o-", label=name.removeprefix("KL "))
     axis.set(xlabel=title, ylabel=f"Median {unit}")
-    axis.legend(fontsize=7)
+    axis.set_xticks(values, [f"{value:.3g}" for value in values])
+    axis.set_xticks([], minor=True)
+    axis.legend(fontsize=7, framealpha=0.4)
 
 
 def main() -> None:
