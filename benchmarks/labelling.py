@@ -73,7 +73,7 @@ def measure(contender: Callable[..., None], model: Path, scans: Path) -> tuple[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scans", type=int, default=3)
+    parser.add_argument("--scans", type=int, default=4)
     parser.add_argument("--patch", type=int, nargs="+", default=[96, 96])
     parser.add_argument("--noisy-air", action="store_true")
     parser.add_argument("--memory", action="store_true", help="also label ten times the files")

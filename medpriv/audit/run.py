@@ -15,7 +15,7 @@ from medpriv.dpsgd.seeding import global_streams_kept, reseed
 from medpriv.study.config import StudyConfig
 
 _TRIALS = {"pate": vote_trial, "dpsgd": callback_trial, "federated": rounds_trial}
-_MOST_CANARIES, _FEWEST_CANARIES, _GRADIENTS_A_RUN = 2000, 10, 90_000
+_MOST_CANARIES, _FEWEST_CANARIES, _GRADIENTS_A_RUN = 2000, 10, 45_000
 
 
 @dataclass(frozen=True)
