@@ -6,7 +6,7 @@ limit. A filter's epsilon is its budget, however much of it was used.
 """
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from scipy.special import gammaln
 
 from medpriv._errors import BudgetError, MedprivError
 from medpriv.privacy.accounting import check_target, gaussian_mu, plan_epsilon
-from medpriv.privacy.events import AnyEvent, Event
+from medpriv.privacy.events import AnyEvent, Event, same_mechanism
 from medpriv.privacy.importance import Floats, SampledPlan
 
 _MARGIN = 0.999  # Keeps round-off, here or in a checker, on the safe side of the limit.
@@ -52,11 +52,7 @@ class FixedPlan:
 
     def admits(self, event: AnyEvent, released: int, used: float) -> bool:
         planned = self.after(released)
-        return bool(
-            planned
-            and planned == replace(event, count=planned.count)
-            and event.count <= planned.count
-        )
+        return bool(planned and same_mechanism(planned, event) and event.count <= planned.count)
 
 
 @dataclass(frozen=True)

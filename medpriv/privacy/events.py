@@ -43,11 +43,15 @@ class PureEvent:
 AnyEvent = Event | PureEvent
 
 
+def same_mechanism(first: AnyEvent, second: AnyEvent) -> bool:
+    return replace(second, count=first.count) == first
+
+
 def merge_repeats(events: Iterable[AnyEvent]) -> list[AnyEvent]:
     """Join neighbouring events that differ only in their count."""
     merged: list[AnyEvent] = []
     for event in events:
-        if merged and replace(event, count=merged[-1].count) == merged[-1]:
+        if merged and same_mechanism(merged[-1], event):
             merged[-1] = replace(event, count=merged[-1].count + event.count)
         else:
             merged.append(event)
