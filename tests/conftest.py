@@ -1,5 +1,7 @@
 import os
+import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,6 +37,14 @@ def finished(config, tmp_path_factory):
     output = tmp_path_factory.mktemp("finished") / "run"
     assert train(config, output) == 0
     return output
+
+
+@pytest.fixture
+def repeatable_keys(monkeypatch):
+    """Key the secure generators from a seed, so that a statistical bound never fails by chance."""
+    keys = SimpleNamespace(randbits=random.Random(0).getrandbits)
+    monkeypatch.setattr("medpriv.privacy.randomness.secrets", keys)
+    monkeypatch.setattr("medpriv.ensemble.deal.secrets", keys)
 
 
 @pytest.fixture

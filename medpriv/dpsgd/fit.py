@@ -91,6 +91,7 @@ class Fit:
             self.run,
             fast=self._options.fast,
             before_release=lambda: refusals.check_steering(monitored, self._takeover.muted),
+            rehearse=True,
         )
         self.run.plan_next(self.stepper.engine.layout.size)
         if smoothness := self._options.settings.smoothness:

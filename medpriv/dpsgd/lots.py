@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from monai.data import ThreadDataLoader
@@ -31,6 +32,9 @@ class _Order:
     ends_lot: bool
 
 
+_NOBODY = _Order(0, [], 0, 0, ends_lot=True)
+
+
 class Lots:
     """An endless series of lots. Workers may load ahead: no lot depends on what came before."""
 
@@ -47,10 +51,21 @@ class Lots:
         self._randomness, self._most_items = randomness, items_per_patient
         self._stream: Iterator[Any] | None = None
 
+    def rehearsal(self) -> Iterator[Patient]:
+        """Yield the first patient, ahead of all lots. They are no sample: release nothing of them.
+
+        They come through the same loader, because a dataset may open its files in the workers.
+        """
+        assert self._stream is None
+        most = self._most_items
+        first = [_Order(0, items[:most], 0, 0, ends_lot=True) for items in self._patients[:1]]
+        self._stream = iter(self._loader(chain(first or [_NOBODY], self._orders())))
+        return self.draw()
+
     def draw(self) -> Iterator[Patient]:
         """Yield the next lot's patients. It must be read to its end."""
         if self._stream is None:
-            self._stream = iter(self._loader())
+            self._stream = iter(self._loader(self._orders()))
         for batches, seed, index, ends_lot in self._stream:
             if batches:
                 yield Patient(batches, seed, index)
@@ -65,7 +80,7 @@ class Lots:
             lot = self._randomness.poisson_sample(len(self._patients), self._rate)
             seeds = self._randomness.seeds((len(self._patients), 3))
             if not lot:
-                yield _Order(0, [], 0, 0, ends_lot=True)
+                yield _NOBODY
             for patient in lot:
                 choice, loading_seed, seed = seeds[patient].tolist()
                 items = self._patients[patient]
@@ -73,17 +88,17 @@ class Lots:
                     items = random.Random(choice).sample(items, self._most_items)
                 yield _Order(patient, items, loading_seed, seed, ends_lot=patient == lot[-1])
 
-    def _loader(self) -> DataLoader[Any]:
+    def _loader(self, orders: Iterator[_Order]) -> DataLoader[Any]:
         theirs = self._cohort.loader
         if isinstance(theirs, ThreadDataLoader):
             # Threads would race to reseed the generators that they share.
             return DataLoader(
-                _PatientDataset(self._cohort), None, sampler=self._orders(), collate_fn=_unchanged
+                _PatientDataset(self._cohort), None, sampler=orders, collate_fn=_unchanged
             )
         return DataLoader(
             _PatientDataset(self._cohort),
             batch_size=None,
-            sampler=self._orders(),
+            sampler=orders,
             collate_fn=_unchanged,
             num_workers=theirs.num_workers,
             pin_memory=theirs.pin_memory,

@@ -33,9 +33,7 @@ class PrivateGradients:
         alone = Ranks(SingleDeviceStrategy(module.device), 0, 1)
         self._run = PrivateRun(schedule, account, alone, randomness)
         lots = Lots(find_cohort(loader, None), schedule.rate, randomness)
-        self._stepper = Stepper(
-            module, self, lots, self._run, fast=True, before_release=lambda: None
-        )
+        self._stepper = Stepper(module, self, lots, self._run, fast=True)
         self.size = self._stepper.engine.layout.size
 
     def at(self, weights: torch.Tensor) -> torch.Tensor:

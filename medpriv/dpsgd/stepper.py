@@ -35,10 +35,17 @@ class Stepper:
         run: PrivateRun,
         *,
         fast: bool,
-        before_release: Callable[[], None],
+        before_release: Callable[[], None] = lambda: None,
+        rehearse: bool = False,
     ) -> None:
+        """``rehearse`` runs one patient before the first lot, and discards their gradient.
+
+        Some faults show only when ``training_step`` runs. A lot may be empty, so they would
+        otherwise be found after a charge, at a step that tells which lots were empty.
+        """
         self._module, self._pipeline, self._lots, self._run = module, pipeline, lots, run
         self._fast, self._before_release = fast, before_release
+        self._rehearsal_due = rehearse
         self._generators = find_generators(module)
         settings, self._importance = run.schedule.settings, None
         if settings.sampling == "importance":
@@ -87,6 +94,9 @@ class Stepper:
         (afterwards,) = self._run.randomness.seeds((1,)).tolist()
         with global_streams_kept(device):
             try:
+                if self._rehearsal_due:
+                    self._rehearsal_due = False
+                    list(engine.gradients(objective, self._lots.rehearsal()))
                 lot, importance = self._lots.draw(), self._importance
                 for block in engine.gradients(
                     objective, importance.thin(lot) if importance else lot

@@ -1,4 +1,3 @@
-import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,13 +15,7 @@ from tests.helpers import independent_epsilon, medpriv
 
 BRIEF = {"model.training.steps": 12, "dpsgd.sampling_rate": 0.5, "federated.sampling_rate": 0.5}
 METHODS = ["pate", "dpsgd", "federated"]
-
-
-@pytest.fixture(autouse=True)
-def repeatable_keys(monkeypatch):
-    monkeypatch.setattr(
-        randomness, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits)
-    )
+pytestmark = pytest.mark.usefixtures("repeatable_keys")
 
 
 def verdict(method, **changes):

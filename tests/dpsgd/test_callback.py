@@ -27,6 +27,7 @@ from tests.dpsgd.support import (
     privacy,
     records,
     releases,
+    squared_error,
     trainer,
     without_noise,
 )
@@ -54,6 +55,7 @@ def test_patients_are_poisson_sampled_however_many_items_they_have(workers):
 
 
 @pytest.mark.parametrize(("schedule", "share"), [("constant", 0), ("pur", 0.03)])
+@pytest.mark.usefixtures("repeatable_keys")
 def test_unused_parameters_and_empty_lots_get_the_ledgers_noise(schedule, share):
     module = Module()
     module.unused = torch.nn.Parameter(torch.zeros(40_000))
@@ -196,6 +198,12 @@ def normed(layer):
     return Module(torch.nn.Sequential(torch.nn.Linear(3, 4), layer))
 
 
+def writing_to_weights(module, batch):
+    module.network.bias.data += 1
+    return squared_error(module, batch)
+
+
+EMPTY_LOTS = 1e-4  # With the seed below, nobody is drawn in a run's six steps.
 REFUSED = {
     "replace_batch_norm": {"module": normed(torch.nn.BatchNorm1d(4))},
     "InstanceNorm1d": {"module": normed(torch.nn.InstanceNorm1d(4, track_running_stats=True))},
@@ -206,6 +214,7 @@ REFUSED = {
         "trainer": {"enable_checkpointing": True},
     },
     "EarlyStopping": {"callbacks": [EarlyStopping("val_loss")]},
+    "changed the module's parameters": {"module": Module(loss=writing_to_weights)},
     "LBFGS": {"module": SecondOrder()},
     "manual optimization": {"module": Manual()},
     "accumulate_grad_batches": {"trainer": {"accumulate_grad_batches": 2}},
@@ -224,14 +233,33 @@ REFUSED = {
 }
 
 
+@pytest.mark.parametrize("rate", [EMPTY_LOTS, 1])
 @pytest.mark.parametrize("message", REFUSED)
-def test_unsound_setups_are_refused_before_any_spending(message):
+def test_unsound_setups_are_refused_before_any_spending(message, rate):
     case = REFUSED[message]
     with pytest.raises(MedprivError, match=re.escape(message)):
-        callback = privacy(ledger="site.ledger", **case.get("privacy", {}))
+        options = {"ledger": "site.ledger", "sampling_rate": rate} | case.get("privacy", {})
+        callback = privacy(seed=0, **options)
         fit = trainer(callback, *case.get("callbacks", []), **case.get("trainer", {}))
         fit.fit(case.get("module", Module()), case.get("loader", loader()))
     assert not Path("site.ledger").exists() or Ledger(Path("site.ledger")).runs() == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_broken_training_step_fails_before_any_spending(workers):
+    callback = privacy(seed=0, ledger="site.ledger", sampling_rate=EMPTY_LOTS)
+    with pytest.raises(KeyError, match="mask"):
+        trainer(callback).fit(Module(loss=lambda _, b: b["mask"]), loader(num_workers=workers))
+    assert Ledger(Path("site.ledger")).runs() == []
+
+
+def test_the_rehearsed_patient_is_not_in_the_release():
+    module = counting(4)
+    with without_noise():
+        trainer(privacy(4, seed=0, sampling_rate=EMPTY_LOTS)).fit(
+            module, data.DataLoader(torch.eye(4))
+        )
+    assert torch.stack(module.gradients).tolist() == [[0] * 4] * 6
 
 
 @pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size"])
@@ -266,7 +294,8 @@ def test_the_module_is_ordinary_again_afterwards():
     assert "train_loss" in plain.callback_metrics
 
 
-def test_metrics_and_lists_that_a_step_fills_hold_only_zeros():
+@pytest.mark.parametrize("rate", [EMPTY_LOTS, 0.5])
+def test_metrics_and_lists_that_a_step_fills_hold_only_zeros(rate):
     class Collecting(Module):
         def __init__(self):
             super().__init__()
@@ -283,8 +312,8 @@ def test_metrics_and_lists_that_a_step_fills_hold_only_zeros():
             self.metric.reset()
             self.outputs = []
 
-    callback = privacy(seed=0, patient_ids=[index // 2 for index in range(12)], sampling_rate=0.5)
-    trainer(callback).fit(module := Collecting(), loader())
+    callback = privacy(seed=0, patient_ids=[index // 2 for index in range(12)], sampling_rate=rate)
+    trainer(callback, limit_train_batches=2).fit(module := Collecting(), loader())
     assert module.seen == [(0, [[0], [0]])] * 3
 
 

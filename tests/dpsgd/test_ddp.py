@@ -28,12 +28,13 @@ class Counting(Module):
 
 def test_two_processes_shard_the_patients_and_add_noise_once(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    callback = privacy(PATIENTS, sampling_rate=1, epsilon=500, schedule="geometric")
+    callback = privacy(PATIENTS, seed=0, sampling_rate=1, epsilon=500, schedule="geometric")
     fit = trainer(callback, devices=2, strategy="ddp_spawn", max_steps=3)
     fit.fit(Counting(), DataLoader(torch.eye(PATIENTS)))
 
     seen = [[int(line) for line in Path(f"seen{rank}").read_text().split()] for rank in range(2)]
-    assert sorted(seen[0] + seen[1]) == sorted([*range(PATIENTS)] * 3)
+    # Each process first rehearses with one patient.
+    assert sorted(seen[0][1:] + seen[1][1:]) == sorted([*range(PATIENTS)] * 3)
     assert not set(seen[0]) & set(seen[1])
     (gradients, first), (_, second) = (torch.load(f"rank{rank}") for rank in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)

@@ -81,6 +81,7 @@ def test_emptying_a_patient_changes_one_teacher_within_the_sensitivity(make_site
 
 
 @pytest.mark.parametrize("per_site", [None, 1])
+@pytest.mark.usefixtures("repeatable_keys")
 def test_the_noise_in_a_sites_votes_is_the_ledgers(make_site, scans, per_site):
     site = make_site("site")
     raw = site.answer(ask(scans, "aggregator", per_site), scans, CODEC).sums
@@ -94,6 +95,7 @@ def test_the_noise_in_a_sites_votes_is_the_ledgers(make_site, scans, per_site):
     assert abs(torch.corrcoef(noise)[0, 1]) < 0.05
 
 
+@pytest.mark.usefixtures("repeatable_keys")
 def test_the_aggregator_adds_the_ledgers_noise_once(make_site, scans, tmp_path):
     request = ask(scans, "aggregator")
     answers = [make_site(name, name).answer(request, scans, CODEC) for name in ("SiteA", "SiteB")]

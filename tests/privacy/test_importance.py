@@ -78,6 +78,7 @@ def test_the_noise_has_a_gamma_radius_and_only_planned_releases_pass(tmp_path):
         release([], size=1, event=plan.pair[0], **common)
 
 
+@pytest.mark.usefixtures("repeatable_keys")
 def test_kmeans_finds_clusters_and_is_charged_as_its_own_kind(tmp_path):
     true = np.array([[3.0, 0], [-3, 1]])
     records = np.repeat(true, 4000, 0) + np.random.default_rng(0).normal(size=(8000, 2)) / 3

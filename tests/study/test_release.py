@@ -92,11 +92,12 @@ def test_other_settings_give_a_private_release(config, tmp_path, overrides):
     assert statement["trust"] == ("aggregator" if "aggregator" in overrides else "site")
 
 
+@pytest.mark.usefixtures("repeatable_keys")
 def test_the_demos_student_clearly_beats_its_control(tmp_path):
     dice = {}
     for control in ("false", "true"):
         options = ["--control", control, "--runtime.workers", 1, "--model.training.steps", 100]
-        options += ["--painting.pretraining_steps", 50, "--codec.steps", 200]
+        options += ["--painting.pretraining_steps", 50, "--codec.steps", 200, "--seed", 0]
         assert train(ROOT / "configs/demo.yaml", tmp_path / control, *options) == 0
         scores = json.loads((tmp_path / control / "private/scores.json").read_text())
         dice[control] = scores["test"]["dice"]
