@@ -13,7 +13,6 @@ from medpriv._spec import Positive, Spec
 from medpriv.dpsgd.callback import DifferentialPrivacy
 from medpriv.dpsgd.settings import Clipping, Sampling, Settings
 from medpriv.privacy.ledger import Ledger
-from medpriv.segmentation.module import SegmentationModule
 from medpriv.segmentation.patches import Batch, PatchSampler
 from medpriv.segmentation.training import TrainingSpec, fit
 from medpriv.volumes.store import StoredScan
@@ -67,10 +66,9 @@ def train_privately(
         **settings.model_dump(), patient_ids=range(len(patients)), ledger=ledger.path
     )
     callback._options.run_id = run
-    module = SegmentationModule(network, classes=classes, learning_rate=training.learning_rate)
     dataset = PatientPatches(patients, training.sampler(patch), training.batch_size)
     steps = fit(
-        module,
+        training.module(network, classes),
         DataLoader(dataset, batch_size=None),
         training.steps,
         callbacks=[callback],

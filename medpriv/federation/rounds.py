@@ -1,7 +1,7 @@
 """The coordinator's side of federated training. It sees noisy updates, and nothing else."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -47,6 +47,8 @@ class ProximalStep:
     rounds: int
     #: The weights, and Adam's two moments.
     state: torch.Tensor
+    #: Maps weights to the nearest allowed ones, before the l1 term and the range apply.
+    project: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     @property
     def weights(self) -> torch.Tensor:
@@ -61,6 +63,8 @@ class ProximalStep:
             )
             sizes = sizes * learning_rate_share(number - 1, self.rounds) / (power.sqrt() + 1e-8)
         moved, bound = self.weights - sizes * direction, self.settings.max_weight or math.inf
+        if self.project:
+            moved = self.project(moved)
         self.state[0] = moved.sign() * (moved.abs() - sizes * self.settings.l1).clamp(0, bound)
 
 

@@ -27,7 +27,6 @@ from medpriv.federation.wire import checksum, pack, unpack
 from medpriv.privacy.ledger import Account, Ledger
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.statement import site_statement
-from medpriv.segmentation.module import SegmentationModule
 from medpriv.segmentation.network import build_network
 from medpriv.segmentation.training import pick_device
 from medpriv.volumes.manifest import Case
@@ -91,7 +90,7 @@ class TrainingSite:
         ]
         patches = PatientPatches(scans, training.sampler(plan.network.patch), training.batch_size)
         network = build_network(plan.network, plan.task)
-        module = SegmentationModule(network, classes=len(plan.task.classes), learning_rate=0)
+        module = training.module(network, len(plan.task.classes))
         return module, DataLoader(patches, batch_size=None)  # type: ignore[arg-type]
 
     @cached_property

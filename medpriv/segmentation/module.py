@@ -1,6 +1,7 @@
 """The LightningModule that trains every network."""
 
 import math
+from typing import Any
 
 import torch
 from lightning import LightningModule
@@ -8,6 +9,7 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from monai.losses import DiceCELoss
 
 from medpriv.segmentation.patches import Batch
+from medpriv.segmentation.smooth_kernels import smooth_kernels
 
 _WARM_UP_SHARE = 0.1
 
@@ -15,10 +17,12 @@ _WARM_UP_SHARE = 0.1
 class SegmentationModule(LightningModule):
     """Dice plus cross-entropy, with Adam on a warm-up and cosine schedule."""
 
-    def __init__(self, network: torch.nn.Module, *, classes: int, learning_rate: float) -> None:
+    def __init__(
+        self, network: torch.nn.Module, *, classes: int, learning_rate: float, smooth: bool = False
+    ) -> None:
         super().__init__()
         self.network = network
-        self.learning_rate = learning_rate
+        self.learning_rate, self.smooth = learning_rate, smooth
         binary = classes == 1
         self.loss = DiceCELoss(
             sigmoid=binary,
@@ -36,6 +40,11 @@ class SegmentationModule(LightningModule):
     def training_step(self, batch: Batch, batch_index: int) -> torch.Tensor | None:
         # An empty record gives an empty batch, and contributes nothing.
         return self.loss(self(batch["image"]), batch["label"]) if batch else None
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
+        super().optimizer_step(*arguments, **options)
+        if self.smooth:
+            smooth_kernels(self.network)
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return adam_with_cosine(self, self.learning_rate, self.trainer.max_steps)

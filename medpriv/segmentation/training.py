@@ -38,9 +38,15 @@ class TrainingSpec(Spec):
     #: Flip left and right at random. Turn it off where a class names a side.
     mirror: bool = True
     jitter: Share = 0.08
+    smooth_kernels: bool = False
 
     def sampler(self, patch: tuple[int, ...]) -> PatchSampler:
         return PatchSampler(patch, self.mirror, self.jitter)
+
+    def module(self, network: torch.nn.Module, classes: int) -> SegmentationModule:
+        return SegmentationModule(
+            network, classes=classes, learning_rate=self.learning_rate, smooth=self.smooth_kernels
+        )
 
 
 def train_network(
@@ -55,9 +61,8 @@ def train_network(
     **options: Any,
 ) -> None:
     """Train ``network`` in place, without noise. ``options`` go to ``fit``."""
-    module = SegmentationModule(network, classes=classes, learning_rate=spec.learning_rate)
     batches = EndlessBatches(scans, spec.sampler(patch), spec.batch_size, seed, augment)
-    fit(module, DataLoader(batches, batch_size=None), spec.steps, **options)
+    fit(spec.module(network, classes), DataLoader(batches, batch_size=None), spec.steps, **options)
 
 
 def fit(

@@ -125,6 +125,7 @@ class Context:
                 learning_rate=0.01,
                 mirror=self.config.model.training.mirror,
                 jitter=0.1,
+                smooth_kernels=self.config.model.training.smooth_kernels,
             )
             scans = [public.scan for public in self.public]
             checkpoint = self.checkpoint("pretraining")

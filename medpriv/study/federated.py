@@ -1,5 +1,7 @@
 """Federated training: every site takes private steps, and the coordinator merges them."""
 
+from functools import partial
+
 import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -8,6 +10,7 @@ from medpriv.federation.round_messages import RoundSettings, TrainingPlan
 from medpriv.federation.rounds import ProximalStep, Rounds
 from medpriv.federation.site_rounds import TrainingSite, plan_schedule
 from medpriv.privacy.accounting import check_target
+from medpriv.segmentation.smooth_kernels import smooth_flat_weights
 from medpriv.study.config import StudyConfig
 from medpriv.study.context import Context
 from medpriv.study.ledgers import file_name
@@ -61,6 +64,8 @@ class Federated:
         weights = parameters_to_vector(model.network.parameters()).detach()
         state = torch.stack([weights, 0 * weights, 0 * weights])
         step = ProximalStep(context.config.federated, training.learning_rate, training.steps, state)
+        if training.smooth_kernels:
+            step.project = partial(smooth_flat_weights, model.network)
         link = context.link or MemoryLink({name: self.site(name).respond for name in context.sizes})
         checkpoint = context.checkpoint("rounds").with_suffix(".medpriv")
         statement = Rounds(self.plan, link, context.sizes, step, checkpoint, context.progress).run()
