@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from monai.data import ThreadDataLoader
@@ -29,10 +28,7 @@ class _Order:
     indices: list[int]
     loading_seed: int
     seed: int
-    ends_lot: bool
-
-
-_NOBODY = _Order(0, [], 0, 0, ends_lot=True)
+    ends_lot: bool = False
 
 
 class Lots:
@@ -51,16 +47,12 @@ class Lots:
         self._randomness, self._most_items = randomness, items_per_patient
         self._stream: Iterator[Any] | None = None
 
-    def rehearsal(self) -> Iterator[Patient]:
-        """Yield the first patient, ahead of all lots. They are no sample: release nothing of them.
-
-        They come through the same loader, because a dataset may open its files in the workers.
-        """
-        assert self._stream is None
-        most = self._most_items
-        first = [_Order(0, items[:most], 0, 0, ends_lot=True) for items in self._patients[:1]]
-        self._stream = iter(self._loader(chain(first or [_NOBODY], self._orders())))
-        return self.draw()
+    def everyone(self) -> Iterator[Patient]:
+        """Yield every shard's patients in order. This is no sample: release nothing of it."""
+        patients = enumerate(self._cohort.patients)
+        orders = (_Order(index, items[: self._most_items], 0, 0) for index, items in patients)
+        # The dataset may open its files in the workers, so it is never read directly.
+        return (Patient(batches, seed, index) for batches, seed, index, _ in self._loader(orders))
 
     def draw(self) -> Iterator[Patient]:
         """Yield the next lot's patients. It must be read to its end."""
@@ -79,14 +71,15 @@ class Lots:
         while True:
             lot = self._randomness.poisson_sample(len(self._patients), self._rate)
             seeds = self._randomness.seeds((len(self._patients), 3))
-            if not lot:
-                yield _NOBODY
             for patient in lot:
                 choice, loading_seed, seed = seeds[patient].tolist()
                 items = self._patients[patient]
                 if self._most_items and len(items) > self._most_items:
                     items = random.Random(choice).sample(items, self._most_items)
-                yield _Order(patient, items, loading_seed, seed, ends_lot=patient == lot[-1])
+                yield _Order(patient, items, loading_seed, seed)
+            # This reseeds the dataset's generators, which would recall who was loaded last.
+            (afterwards,) = self._randomness.seeds((1,)).tolist()
+            yield _Order(0, [], afterwards, 0, ends_lot=True)
 
     def _loader(self, orders: Iterator[_Order]) -> DataLoader[Any]:
         theirs = self._cohort.loader

@@ -12,23 +12,22 @@ import torch
 from monai.metrics import Cumulative
 
 from medpriv._errors import MedprivError
+from medpriv.dpsgd.blanks import Blanks, Place
 from medpriv.dpsgd.known_networks import is_stateless
 
 _BUILT_IN = frozenset(vars(torch.nn.Module())) - {"_buffers", "_parameters", "_modules"}
 
-#: By an attribute's owner and name, the zeroed entry that stands in for what a step collects there.
-Blanks = dict[tuple[int, Any], Any]
-
 
 class ModuleState:
-    """A module as it was before a lot. ``blanks`` is kept from one lot to the next."""
+    """A module as it was before a lot."""
 
     def __init__(self, module: torch.nn.Module, blanks: Blanks) -> None:
         self._module, self._blanks = module, blanks
         self._parameters = [(p, p.detach().clone()) for p in module.parameters()]
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._collections: dict[tuple[int, Any], tuple[Any, list[Any]]] = {}
-        self._metrics: dict[tuple[int, Any], Cumulative] = {}
+        self._collections: list[tuple[Any, list[Any]]] = []
+        self._lists: dict[Place, tuple[list[Any], list[Any]]] = {}
+        self._metrics: dict[Place, Cumulative] = {}
         self._arrays: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
         for part in module.modules():
@@ -42,16 +41,15 @@ class ModuleState:
 
     def restore(self) -> None:
         for place, metric in self._metrics.items():
-            if place not in self._blanks and metric._buffers:
-                self._blanks[place] = [torch.zeros(buffer[-1].shape) for buffer in metric._buffers]
+            self._blanks.note_metric(place, metric)
+        for place, (items, before) in self._lists.items():
+            self._blanks.note_list(place, items, before)
         for current, saved in self._dicts:
             current.update(saved)
             if len(current) > len(saved):
                 for name in current.keys() - saved.keys():
                     del current[name]
-        for place, (items, before) in self._collections.items():
-            if isinstance(items, list) and len(items) > len(before) and place not in self._blanks:
-                self._blanks[place] = _blank(items[-1])
+        for items, before in self._collections:
             items.clear()
             (items.update if isinstance(items, set) else items.extend)(before)
         for array, value in self._arrays:
@@ -72,14 +70,13 @@ class ModuleState:
                 "without noise. Leave all updates to the optimizer."
             )
         device = self._parameters[0][0].device
-        # Hooks that average step outputs at the end of an epoch would fail on finding none.
-        for place, blank in self._blanks.items():
-            if place in self._metrics:
-                self._metrics[place].append(*(part.to(device) for part in blank))
-            elif place in self._collections and place[1] is not None:
-                self._collections[place][0].append(blank)
+        for place, metric in self._metrics.items():
+            self._blanks.show(place, metric, device)
+        for place, (items, _) in self._lists.items():
+            self._blanks.show(place, items, device)
 
-    def _watch(self, value: Any, place: tuple[int, Any]) -> None:
+    def _watch(self, value: Any, place: Place = ()) -> None:
+        """Only what has a ``place`` gets stand-ins."""
         if id(value) in self._seen or isinstance(value, torch.nn.Parameter):
             return
         self._seen.add(id(value))
@@ -88,32 +85,23 @@ class ModuleState:
         elif isinstance(value, np.ndarray) and value.flags.writeable:
             self._arrays.append((value, value.copy()))
         elif isinstance(value, Cumulative):
-            self._metrics[place] = value
-            self._watch(vars(value), place)
+            if place:
+                self._blanks.hide(place, value)
+                self._metrics[place] = value
+            self._watch(vars(value))
         elif isinstance(value, dict):
             self._dicts.append((value, dict(value)))
             for name, item in value.items():
-                self._watch(item, (id(value), name))
+                self._watch(item, place and (*place, name))
         elif isinstance(value, list | tuple | deque | set):
+            if place and isinstance(value, list):
+                self._blanks.hide(place, value)
+                self._lists[place] = (value, list(value))
             if not isinstance(value, tuple):
-                self._collections[place] = (value, list(value))
-            for item in value:
-                self._watch(item, (id(item), None))
+                self._collections.append((value, list(value)))
+            for index, item in enumerate(value):
+                self._watch(item, (*place, index) if place and isinstance(item, Cumulative) else ())
 
 
 def _same(parameter: torch.Tensor, value: torch.Tensor) -> bool:
     return torch.equal(parameter, value) or torch.allclose(parameter, value, 0, 0, equal_nan=True)
-
-
-def _blank(item: Any) -> Any:
-    """Return zeros like ``item``, for a batch of one: its length would count a patient's scans."""
-    if isinstance(item, dict):
-        return {key: _blank(value) for key, value in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(map(_blank, item))
-    if isinstance(item, torch.Tensor | np.ndarray):
-        shape = (1, *item.shape[1:])[: item.ndim]
-        if isinstance(item, np.ndarray):
-            return np.zeros(shape, item.dtype)
-        return torch.zeros(shape, dtype=item.dtype, device=item.device)
-    return type(item)() if isinstance(item, np.generic | float | int | str) else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Timer
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
@@ -49,6 +50,11 @@ def check_trainer(trainer: Trainer, module: LightningModule) -> None:
                 for c in callbacks_of(trainer)
             ),
             "max_time would let private timings decide when to stop. Use max_steps.",
+        ),
+        (
+            type(flags["profiler"]) is not PassThroughProfiler,
+            "a profiler's report counts and times the patients in each lot. Profile on public "
+            "data, without the callback.",
         ),
         (
             not module.automatic_optimization,

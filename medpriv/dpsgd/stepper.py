@@ -9,11 +9,12 @@ from lightning import LightningModule
 
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.batched import BatchedPatients
+from medpriv.dpsgd.blanks import Blanks
 from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop
 from medpriv.dpsgd.importance import Importance
 from medpriv.dpsgd.known_networks import find_known_network, is_known
 from medpriv.dpsgd.lots import Lots
-from medpriv.dpsgd.module_state import Blanks, ModuleState
+from medpriv.dpsgd.module_state import ModuleState
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.seeding import find_generators, global_streams_kept, reseed
 
@@ -38,7 +39,7 @@ class Stepper:
         before_release: Callable[[], None] = lambda: None,
         rehearse: bool = False,
     ) -> None:
-        """``rehearse`` runs one patient before the first lot, and discards their gradient.
+        """``rehearse`` first runs patients until one has a gradient, which it discards.
 
         Some faults show only when ``training_step`` runs. A lot may be empty, so they would
         otherwise be found after a charge, at a step that tells which lots were empty.
@@ -50,7 +51,7 @@ class Stepper:
         settings, self._importance = run.schedule.settings, None
         if settings.sampling == "importance":
             self._importance = Importance(settings.max_grad_norm, run.randomness)
-        self._blanks: Blanks = {}
+        self._blanks = Blanks()
         self._engine: PatientLoop | None = None
 
     @property
@@ -95,8 +96,7 @@ class Stepper:
         with global_streams_kept(device):
             try:
                 if self._rehearsal_due:
-                    self._rehearsal_due = False
-                    list(engine.gradients(objective, self._lots.rehearsal()))
+                    self._rehearse(engine, objective)
                 lot, importance = self._lots.draw(), self._importance
                 for block in engine.gradients(
                     objective, importance.thin(lot) if importance else lot
@@ -106,6 +106,12 @@ class Stepper:
                 reset(afterwards)  # The module's own generators must not recall the last patient.
                 state.finish()
         self._before_release()
+
+    def _rehearse(self, engine: PatientLoop, objective: Objective) -> None:
+        self._rehearsal_due = False
+        for patient in map(objective.on_device, self._lots.everyone()):
+            if engine.alone(objective, patient).rows.any():
+                return
 
 
 class _Released(torch.autograd.Function):

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 from medpriv import DifferentialPrivacy
 from medpriv.privacy.randomness import Randomness
 
+EMPTY_LOTS = 1e-4  # A sampling rate at which seed 0 draws nobody in a short run.
+
 
 def squared_error(module, batch):
     return (module.network(batch["image"]) - batch["label"]).square().mean()

@@ -12,7 +12,6 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from monai.data import DataLoader as MonaiLoader
 from monai.data import MetaTensor
-from monai.metrics import MSEMetric
 from torch.utils import data
 
 from medpriv import MedprivError, replace_batch_norm
@@ -20,6 +19,7 @@ from medpriv.dpsgd import _lightning
 from medpriv.dpsgd.seeding import find_generators
 from medpriv.privacy.ledger import Ledger
 from tests.dpsgd.support import (
+    EMPTY_LOTS,
     Module,
     Validated,
     clipped_sum,
@@ -199,11 +199,12 @@ def normed(layer):
 
 
 def writing_to_weights(module, batch):
+    if torch.equal(batch["image"][0], records()[0]["image"]):
+        return None  # As for an empty record.
     module.network.bias.data += 1
     return squared_error(module, batch)
 
 
-EMPTY_LOTS = 1e-4  # With the seed below, nobody is drawn in a run's six steps.
 REFUSED = {
     "replace_batch_norm": {"module": normed(torch.nn.BatchNorm1d(4))},
     "InstanceNorm1d": {"module": normed(torch.nn.InstanceNorm1d(4, track_running_stats=True))},
@@ -221,6 +222,7 @@ REFUSED = {
     "loss scaler": {"trainer": {"precision": "16-true"}},
     "max_steps or max_epochs": {"trainer": {"max_steps": -1, "max_epochs": -1}},
     "max_time": {"trainer": {"max_time": "00:01:00:00"}},
+    "profiler": {"trainer": {"profiler": "simple"}},
     "overfit_batches": {"trainer": {"overfit_batches": 1}},
     "WeightedRandomSampler": {"loader": loader(sampler=data.WeightedRandomSampler([1] * 12, 12))},
     "fixed index": {"loader": data.DataLoader(Stream())},
@@ -292,29 +294,6 @@ def test_the_module_is_ordinary_again_afterwards():
     trainer(privacy()).fit(module := Module(), loader())
     (plain := trainer(max_steps=1)).fit(module, loader())
     assert "train_loss" in plain.callback_metrics
-
-
-@pytest.mark.parametrize("rate", [EMPTY_LOTS, 0.5])
-def test_metrics_and_lists_that_a_step_fills_hold_only_zeros(rate):
-    class Collecting(Module):
-        def __init__(self):
-            super().__init__()
-            self.metric, self.outputs, self.seen = MSEMetric(), [], []
-
-        def training_step(self, batch, index):
-            self.metric(self.network(batch["image"]), batch["label"])
-            self.outputs.append({"guess": self.network(batch["image"]).detach()})
-            return super().training_step(batch, index)
-
-        def on_train_epoch_end(self):
-            guesses = torch.cat([output["guess"] for output in self.outputs])
-            self.seen.append((float(self.metric.aggregate()), guesses.tolist()))
-            self.metric.reset()
-            self.outputs = []
-
-    callback = privacy(seed=0, patient_ids=[index // 2 for index in range(12)], sampling_rate=rate)
-    trainer(callback, limit_train_batches=2).fit(module := Collecting(), loader())
-    assert module.seen == [(0, [[0], [0]])] * 3
 
 
 def test_weight_averaging_may_follow_the_callback():

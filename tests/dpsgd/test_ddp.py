@@ -35,7 +35,7 @@ def test_two_processes_shard_the_patients_and_add_noise_once(monkeypatch):
     seen = [[int(line) for line in Path(f"seen{rank}").read_text().split()] for rank in range(2)]
     # Each process first rehearses with one patient.
     assert sorted(seen[0][1:] + seen[1][1:]) == sorted([*range(PATIENTS)] * 3)
-    assert not set(seen[0]) & set(seen[1])
+    assert not set(seen[0][1:]) & set(seen[1][1:])
     (gradients, first), (_, second) = (torch.load(f"rank{rank}") for rank in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
     site = callback.statement()["sites"]["local"]
