@@ -8,6 +8,7 @@ import logging
 import random
 import sys
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -51,8 +52,10 @@ def find_generators(root: object) -> list[Any]:
 
 
 def _reachable(item: Any) -> Iterable[Any]:
-    if isinstance(item, dict | list | tuple | set):
-        return item.values() if isinstance(item, dict) else item
+    if isinstance(item, dict):
+        return *item.values(), *_attributes(item)
+    if isinstance(item, list | tuple | set | frozenset | deque):
+        return *item, *_attributes(item)
     if isinstance(item, partial):
         return item.func, item.args, item.keywords
     if isinstance(item, types.MethodType):
@@ -63,10 +66,19 @@ def _reachable(item: Any) -> Iterable[Any]:
         return [vars(base).copy() for base in item.__mro__ if _is_users(base.__module__)]
     if isinstance(item, types.ModuleType):
         return ()
-    try:  # Proxies and mocks may raise anything from their own attribute lookup.
-        return object.__getattribute__(item, "__dict__"), type(item)
-    except AttributeError:
-        return (type(item),)
+    return _attributes(item)
+
+
+def _attributes(item: Any) -> Iterator[Any]:
+    yield type(item)
+    # Proxies and mocks may raise anything from their own attribute lookup.
+    with suppress(AttributeError):
+        yield object.__getattribute__(item, "__dict__")
+    for base in type(item).__mro__:
+        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with suppress(AttributeError):  # The slot is still empty.
+                    yield slot.__get__(item)
 
 
 def _named_by(function: types.FunctionType) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 import json
 import re
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -325,3 +326,11 @@ def test_generators_are_found_in_closures_globals_and_partials():
             return enclosed.rand() + SHARED.random()
 
     assert {*map(id, (enclosed, bound, SHARED))} <= {*map(id, find_generators(Items()))}
+
+
+@pytest.mark.parametrize("base", [list, dict, deque, object])
+@pytest.mark.parametrize("body", [{}, {"__slots__": ("rng", "unset")}])
+def test_generators_are_found_in_attributes_of_any_class(base, body):
+    holder = type("Holder", (base,), dict(body))()
+    holder.rng = np.random.default_rng(0)
+    assert holder.rng in find_generators(deque([holder]))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from monai.metrics import MSEMetric
 from torch.utils.data import DataLoader
 
@@ -70,10 +71,7 @@ def test_the_datasets_generator_does_not_tell_that_a_lot_was_empty():
             super().__init__(loader().dataset)
             self.rng = np.random.default_rng()
 
-    class Drawing(Module):
-        def on_train_batch_end(self, *_):
-            draws.append(items.rng.random())
-
     items, draws = Items(), []
-    trainer(privacy(seed=0, sampling_rate=EMPTY_LOTS)).fit(Drawing(), DataLoader(items))
+    hook = LambdaCallback(on_train_batch_end=lambda *_: draws.append(items.rng.random()))
+    trainer(privacy(seed=0, sampling_rate=EMPTY_LOTS), hook).fit(Module(), DataLoader(items))
     assert len(set(draws)) == 6
