@@ -45,7 +45,9 @@ class Message(NamedTuple):
 
 
 def pack(kind: str, body: BaseModel, tensors: dict[str, torch.Tensor] | None = None) -> bytes:
-    line = json.dumps([kind, body.model_dump(mode="json")], separators=(",", ":")).encode()
+    # Without defaults, a key that a later release adds changes no message that does not use it.
+    content = body.model_dump(mode="json", exclude_defaults=True)
+    line = json.dumps([kind, content], separators=(",", ":")).encode()
     rest = line + b"\n" + save({name: t.contiguous() for name, t in (tensors or {}).items()})
     return b"\n".join([_START + str(FORMAT).encode(), checksum(rest).encode(), rest])
 
