@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,12 @@ def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def test_every_constraint_is_a_plain_version():
+    # pip freeze writes the path of a package that was installed from a file.
+    pins = re.findall(r"^[^#\n].*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    assert pins and [pin for pin in pins if not re.fullmatch(r"[\w.-]+==[\w.]+", pin)] == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
