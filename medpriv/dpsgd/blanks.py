@@ -14,41 +14,58 @@ from monai.metrics import Cumulative
 
 #: A module's ID, and the attribute and dict keys that lead from it to a value.
 Place = tuple[Hashable, ...]
+_MOST_CHANNELS = 16  # A longer second axis is taken for an image's height.
 
 
 @dataclass
 class Blanks:
-    """Kept from one lot to the next."""
+    """Kept from one lot to the next. A stand-in is told from other entries by its identity."""
 
-    entries: dict[Place, Any] = field(default_factory=dict)
-    #: What each list held before it had any stand-in.
-    _starts: dict[Place, list[Any]] = field(default_factory=dict)
+    _entries: dict[Place, Any] = field(default_factory=dict)
     _hidden: dict[Place, Any] = field(default_factory=dict)
 
-    def hide(self, place: Place, holder: list[Any] | Cumulative) -> None:
-        if isinstance(holder, Cumulative):
-            self._hidden[place] = dict(vars(holder))
-            Cumulative.reset(holder)
-        elif place in self._starts:
-            self._hidden[place] = list(holder)
-            holder[:] = self._starts[place]
+    def hide_in_list(self, place: Place, items: list[Any]) -> None:
+        if place in self._entries:
+            self._hidden[place] = list(items)
+            items[:] = [item for item in items if item is not self._entries[place]]
 
     def note_list(self, place: Place, items: list[Any], before: list[Any]) -> None:
-        if len(items) > len(before) and place not in self.entries:
-            self.entries[place], self._starts[place] = _zeros_like(items[-1]), before
+        if len(items) > len(before) and place not in self._entries:
+            entry = _zeros_like(items[-1])
+            if entry is not _zeros_like(items[-1]):  # None and "" have no identity of their own.
+                self._entries[place] = entry
+
+    def show_in_list(self, place: Place, items: list[Any]) -> None:
+        if place in self._entries:
+            items[:] = [*self._hidden.pop(place, items), self._entries[place]]
+
+    def hide_in_metric(self, place: Place, metric: Cumulative) -> None:
+        self._hidden[place], blank = metric._buffers, [*map(id, self._entries.get(place, ()))]
+        kept = [[row for row in rows if id(row) not in blank] for rows in metric._buffers or ()]
+        _fill(metric, kept if any(kept) else None)
 
     def note_metric(self, place: Place, metric: Cumulative) -> None:
-        if metric._buffers and place not in self.entries:
-            self.entries[place] = [torch.zeros(buffer[-1].shape) for buffer in metric._buffers]
+        known = self._hidden[place] or [[]]
+        if (
+            place not in self._entries
+            and metric._buffers
+            and len(metric._buffers[0]) > len(known[0])
+        ):
+            last = (rows[-1] for rows in metric._buffers)
+            self._entries[place] = [torch.zeros(row.shape, device=row.device) for row in last]
 
-    def show(self, place: Place, holder: list[Any] | Cumulative, device: torch.device) -> None:
-        """Undo ``hide``, and add this step's stand-in."""
-        if isinstance(holder, Cumulative):
-            vars(holder).update(self._hidden.pop(place))
-            if place in self.entries:
-                holder.append(*(part.to(device) for part in self.entries[place]))
-        elif place in self._starts:
-            holder[:] = [*self._hidden.pop(place, holder), self.entries[place]]
+    def show_in_metric(self, place: Place, metric: Cumulative) -> None:
+        buffers = self._hidden.pop(place)
+        if blank := self._entries.get(place):
+            pairs = zip(buffers or [[] for _ in blank], blank, strict=False)
+            buffers = [[*rows, row] for rows, row in pairs]
+        _fill(metric, buffers)
+
+
+def _fill(metric: Cumulative, buffers: Any) -> None:
+    """Go round ``append``, in which a subclass might count."""
+    Cumulative.reset(metric)
+    metric._buffers = buffers
 
 
 def _zeros_like(item: Any) -> Any:
@@ -58,8 +75,10 @@ def _zeros_like(item: Any) -> Any:
     if type(item) in (list, tuple):
         return type(item)(map(_zeros_like, item[:1] if isinstance(item, list) else item))
     if isinstance(item, torch.Tensor | np.ndarray):
-        shape = [length if axis == 1 else 1 for axis, length in enumerate(item.shape)]
+        shape = [n if axis == 1 and n <= _MOST_CHANNELS else 1 for axis, n in enumerate(item.shape)]
         if isinstance(item, np.ndarray):
             return np.zeros(shape, item.dtype)
         return torch.zeros(shape, dtype=item.dtype, device=item.device)
-    return type(item)() if isinstance(item, np.generic | float | int | str) else None
+    if isinstance(item, str):
+        return ""
+    return np.float64() if isinstance(item, np.generic | float | int) else None

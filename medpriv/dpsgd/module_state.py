@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.metrics import Cumulative
+from monai.metrics import Cumulative, CumulativeAverage
 
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.blanks import Blanks, Place
@@ -69,11 +69,10 @@ class ModuleState:
                 "training_step changed the module's parameters, which would store private data "
                 "without noise. Leave all updates to the optimizer."
             )
-        device = self._parameters[0][0].device
         for place, metric in self._metrics.items():
-            self._blanks.show(place, metric, device)
+            self._blanks.show_in_metric(place, metric)
         for place, (items, _) in self._lists.items():
-            self._blanks.show(place, items, device)
+            self._blanks.show_in_list(place, items)
 
     def _watch(self, value: Any, place: Place = ()) -> None:
         """Only what has a ``place`` gets stand-ins."""
@@ -84,9 +83,9 @@ class ModuleState:
             self._arrays.append((value, value.detach().clone()))
         elif isinstance(value, np.ndarray) and value.flags.writeable:
             self._arrays.append((value, value.copy()))
-        elif isinstance(value, Cumulative):
-            if place:
-                self._blanks.hide(place, value)
+        elif isinstance(value, Cumulative | CumulativeAverage):
+            if place and isinstance(value, Cumulative):
+                self._blanks.hide_in_metric(place, value)
                 self._metrics[place] = value
             self._watch(vars(value))
         elif isinstance(value, dict):
@@ -95,7 +94,7 @@ class ModuleState:
                 self._watch(item, place and (*place, name))
         elif isinstance(value, list | tuple | deque | set):
             if place and isinstance(value, list):
-                self._blanks.hide(place, value)
+                self._blanks.hide_in_list(place, value)
                 self._lists[place] = (value, list(value))
             if not isinstance(value, tuple):
                 self._collections.append((value, list(value)))

@@ -109,9 +109,11 @@ class Stepper:
 
     def _rehearse(self, engine: PatientLoop, objective: Objective) -> None:
         self._rehearsal_due = False
-        for patient in map(objective.on_device, self._lots.everyone()):
-            if engine.alone(objective, patient).rows.any():
-                return
+        # The loader of lots seeds its workers from the global generator.
+        with global_streams_kept(self._module.device):
+            for patient in map(objective.on_device, self._lots.everyone()):
+                if engine.alone(objective, patient).rows.any():
+                    return
 
 
 class _Released(torch.autograd.Function):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from monai.metrics import MSEMetric
-from torch.utils.data import DataLoader
+from monai.metrics import CumulativeAverage, MSEMetric
+from torch.utils.data import DataLoader, get_worker_info
 
 from tests.dpsgd.support import EMPTY_LOTS, Module, loader, privacy, trainer, without_noise
 
@@ -75,3 +75,73 @@ def test_the_datasets_generator_does_not_tell_that_a_lot_was_empty():
     hook = LambdaCallback(on_train_batch_end=lambda *_: draws.append(items.rng.random()))
     trainer(privacy(seed=0, sampling_rate=EMPTY_LOTS), hook).fit(Module(), DataLoader(items))
     assert len(set(draws)) == 6
+
+
+def test_a_step_still_sees_what_hooks_and_validation_put_there():
+    class Counted(MSEMetric):
+        appended = 0
+
+        def append(self, *rows):
+            self.appended += 1
+            super().append(*rows)
+
+    class Reading(Module):
+        def on_train_batch_start(self, batch, index):
+            self.terms.append(0)
+
+        def training_step(self, batch, index):
+            weight = len(self.terms) + self.metric.aggregate().item() + self.metric.appended
+            self.terms.append(1)
+            self.metric(batch, batch)
+            return weight * self.network.bias.sum()
+
+    module = Reading()
+    module.terms, module.metric = [], Counted()
+    module.metric(torch.zeros(1, 3), torch.full((1, 3), 2.0))
+    callback = privacy(3, sampling_rate=1, max_grad_norm=100)
+    with without_noise():
+        trainer(callback, max_steps=3).fit(module, DataLoader(torch.eye(3)))
+    assert [float(gradient[-1]) for gradient in module.gradients] == pytest.approx([5, 6, 7])
+
+
+def test_a_running_average_keeps_nothing():
+    def loss(module, batch):
+        module.average.append(batch["image"].sum())
+        return module.network.bias.sum()
+
+    module = Module(loss=loss)
+    module.average = CumulativeAverage()
+    trainer(privacy()).fit(module, loader())
+    assert vars(module.average) == vars(CumulativeAverage()) and module.average.aggregate() == 0
+
+
+def test_stand_ins_of_logits_and_labels_fit_each_other():
+    def loss(module, batch):
+        module.outputs.append((torch.ones(2, 3, 32, 32), torch.ones(2, 32, 32).long()))
+        return module.network.bias.sum()
+
+    module = Module(loss=loss)
+    module.outputs = []
+    trainer(privacy()).fit(module, loader())
+    logits, labels = map(torch.cat, zip(*module.outputs, strict=True))
+    assert torch.nn.functional.cross_entropy(logits, labels) == pytest.approx(np.log(3))
+
+
+def test_the_rehearsal_does_not_seed_the_workers():
+    class Seeds(list):
+        def __getitem__(self, index):
+            return torch.tensor([get_worker_info().seed % 1000 / 1000])
+
+    def gradient(draws):
+        def loss(module, batch):
+            torch.rand(draws)
+            return module.network(batch).sum()
+
+        torch.manual_seed(0)
+        module = Module(torch.nn.Linear(1, 1, bias=False), loss)
+        with without_noise():
+            fit = trainer(privacy(2, sampling_rate=1), max_steps=1)
+            fit.fit(module, DataLoader(Seeds([0, 0]), num_workers=1))
+        return float(module.gradients[0])
+
+    assert gradient(1) == gradient(50)
