@@ -15,10 +15,11 @@ privacy:
 
 dpsgd:
   schedule: pur
-  sampling_rate: 0.3
+  sampling_rate: 0.4
 
 # Every weight gets noise, so a small network does best. batch_size counts patches per patient.
 model:
-  network: {patch: [32, 48, 32], channels: [8, 8, 8], residual_units: 0}
-  training: {steps: 400, batch_size: 2, learning_rate: 0.04, mirror: false, jitter: 0}
+  network: {patch: [32, 48, 32], channels: [8, 16, 16], residual_units: 0}
+  training:
+    {steps: 400, batch_size: 2, learning_rate: 0.06, smooth_kernels: true, mirror: false, jitter: 0}
   largest_component: true

@@ -21,5 +21,5 @@ dpsgd:
 # Every weight gets noise, so a small network does best. batch_size counts slices per patient.
 model:
   network: {patch: [96, 96], channels: [8, 8, 16], residual_units: 0}
-  training: {steps: 300, batch_size: 4, learning_rate: 0.015}
+  training: {steps: 600, batch_size: 2, learning_rate: 0.07, smooth_kernels: true, jitter: 0.04}
   largest_component: true

@@ -25,5 +25,5 @@ painting:
 # steps counts rounds, and batch_size slices per patient.
 model:
   network: {patch: [96, 96], channels: [8, 8, 16], residual_units: 0}
-  training: {steps: 100, batch_size: 4, learning_rate: 0.01}
+  training: {steps: 100, batch_size: 4, learning_rate: 0.03, smooth_kernels: true}
   largest_component: true
