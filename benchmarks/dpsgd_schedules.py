@@ -60,7 +60,7 @@ def lgg_dice(cases: Path, overrides: dict[str, object]) -> float:
 def lgg(pool: ProcessPoolExecutor, cases: Path, runs: int) -> None:
     config = load_config(STOCK / "lgg_dpsgd.yaml")
     plans: dict[str, dict[str, object]] = {f"pur, {config.model.training.steps} steps": {}}
-    for multiplier in (1.0, 1.5, 2.25, 3.4):
+    for multiplier in (1.0, 1.5, 2.25, 3.4, 5.0):
         steps = affordable_steps(config.dpsgd.sampling_rate, multiplier, config.privacy.epsilon)
         plan = {"dpsgd.schedule": "constant", "model.training.steps": steps}
         plans[f"constant {multiplier}, {steps} steps"] = plan

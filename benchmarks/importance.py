@@ -65,9 +65,10 @@ def kmeans(repeats: int) -> None:
 
 def lgg(cases: Path, repeats: int, clip_norm: float) -> None:
     importance = {"dpsgd.sampling": "importance", "dpsgd.max_grad_norm": clip_norm}
+    fewer = round(0.7 * load_config(STOCK / "lgg_dpsgd.yaml").model.training.steps)
     plans = {
         "uniform": {},
-        "uniform, 210 steps": {"model.training.steps": 210},
+        f"uniform, {fewer} steps": {"model.training.steps": fewer},
         "importance": importance,
     }
     for name, plan in plans.items():
