@@ -39,8 +39,10 @@ def plan_epsilon(events: tuple[Event, ...], delta: float) -> float:
         mu = math.sqrt(sum(event.count / event.noise_multiplier**2 for event in events))
         return float(gaussian_mechanism.get_epsilon_gaussian(1 / mu, delta))
     # Discretisation is pessimistic; a grid well under one step's typical loss keeps it tight.
+    # A long plan's grid is large and slow, so it is a little coarser.
     steps = sum(event.count for event in events)
-    interval = min(_rough_mu(events) / math.sqrt(steps) / 5, 0.02)
+    fineness = min(max(300 / math.sqrt(steps), 3), 5)
+    interval = min(_rough_mu(events) / math.sqrt(steps) / fineness, 0.02)
     losses = (
         pld.from_gaussian_mechanism(
             event.noise_multiplier,
