@@ -7,6 +7,7 @@ collects may depend on a patient, so only hooks see the stand-ins, and no other 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ _MOST_CHANNELS = 16  # A longer second axis is taken for an image's height.
 
 @dataclass
 class Blanks:
-    """Kept from one lot to the next. A stand-in is told from other entries by its identity."""
+    """One module's stand-ins. Each is told from other entries by its identity."""
 
     _entries: dict[Place, Any] = field(default_factory=dict)
     _hidden: dict[Place, Any] = field(default_factory=dict)
@@ -32,8 +33,10 @@ class Blanks:
     def note_list(self, place: Place, items: list[Any], before: list[Any]) -> None:
         if len(items) > len(before) and place not in self._entries:
             entry = _zeros_like(items[-1])
-            if entry is not _zeros_like(items[-1]):  # None and "" have no identity of their own.
+            if entry is not _zeros_like(items[-1]):
                 self._entries[place] = entry
+            elif isinstance(entry, int | np.bool_):  # Like None and "", these zeros are shared.
+                self._entries[place] = _zeros_like(0.0)
 
     def show_in_list(self, place: Place, items: list[Any]) -> None:
         if place in self._entries:
@@ -62,6 +65,14 @@ class Blanks:
         _fill(metric, buffers)
 
 
+_KNOWN: WeakKeyDictionary[torch.nn.Module, Blanks] = WeakKeyDictionary()
+
+
+def blanks_of(module: torch.nn.Module) -> Blanks:
+    """Stand-ins stay in the module after a fit, so the next fit must know them too."""
+    return _KNOWN.setdefault(module, Blanks())
+
+
 def _fill(metric: Cumulative, buffers: Any) -> None:
     """Go round ``append``, in which a subclass might count."""
     Cumulative.reset(metric)
@@ -74,11 +85,12 @@ def _zeros_like(item: Any) -> Any:
         return {key: _zeros_like(value) for key, value in item.items()}
     if type(item) in (list, tuple):
         return type(item)(map(_zeros_like, item[:1] if isinstance(item, list) else item))
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(map(_zeros_like, item))
     if isinstance(item, torch.Tensor | np.ndarray):
         shape = [n if axis == 1 and n <= _MOST_CHANNELS else 1 for axis, n in enumerate(item.shape)]
         if isinstance(item, np.ndarray):
             return np.zeros(shape, item.dtype)
         return torch.zeros(shape, dtype=item.dtype, device=item.device)
-    if isinstance(item, str):
-        return ""
-    return np.float64() if isinstance(item, np.generic | float | int) else None
+    plain = isinstance(item, np.generic) or type(item) in (bool, int, float, str)
+    return type(item)() if plain else None

@@ -45,12 +45,6 @@ def is_known(network: nn.Module) -> bool:
     return not hooked and all(map(_is_known, network.modules()))
 
 
-def is_stateless(part: nn.Module) -> bool:
-    """Tell whether a module's own forward pass is known to keep nothing between calls."""
-    changed = "forward" in vars(part) or any(getattr(part, hooks) for hooks in _HOOKS)
-    return type(part) in _KNOWN and not changed and vars(part).get("heads") is None
-
-
 def batch_axes(network: nn.Module) -> int | None:
     """Return how many axes a batch has. With one fewer, the first would be taken for channels."""
     axes = {layer.weight.ndim for layer in network.modules() if isinstance(layer, CONVOLUTIONS)}

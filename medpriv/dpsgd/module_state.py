@@ -12,32 +12,25 @@ import torch
 from monai.metrics import Cumulative, CumulativeAverage
 
 from medpriv._errors import MedprivError
-from medpriv.dpsgd.blanks import Blanks, Place
-from medpriv.dpsgd.known_networks import is_stateless
+from medpriv.dpsgd.blanks import Place, blanks_of
 
 _BUILT_IN = frozenset(vars(torch.nn.Module())) - {"_buffers", "_parameters", "_modules"}
+_IMMUTABLE = frozenset({bool, int, float, str, type(None)})
 
 
 class ModuleState:
     """A module as it was before a lot."""
 
-    def __init__(self, module: torch.nn.Module, blanks: Blanks) -> None:
-        self._module, self._blanks = module, blanks
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._blanks = module, blanks_of(module)
         self._parameters = [(p, p.detach().clone()) for p in module.parameters()]
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._collections: list[tuple[Any, list[Any]]] = []
         self._lists: dict[Place, tuple[list[Any], list[Any]]] = {}
         self._metrics: dict[Place, Cumulative] = {}
         self._arrays: list[tuple[Any, Any]] = []
-        self._seen: set[int] = set()
-        for part in module.modules():
-            if not is_stateless(part):
-                attributes = vars(part)
-                self._dicts.append((attributes, dict(attributes)))
-                for name in attributes.keys() - _BUILT_IN:
-                    self._watch(attributes[name], (id(part), name))
-            elif part._buffers:
-                self._watch(part._buffers, (id(part), "_buffers"))
+        self._seen = {id(parameter) for parameter, _ in self._parameters}
+        self._watch(module)
 
     def restore(self) -> None:
         for place, metric in self._metrics.items():
@@ -45,7 +38,12 @@ class ModuleState:
         for place, (items, before) in self._lists.items():
             self._blanks.note_list(place, items, before)
         for current, saved in self._dicts:
-            current.update(saved)
+            if type(current) is dict:
+                current.update(saved)
+            else:  # A Counter's update would add, and a frozen dict's would fail.
+                for name, value in saved.items():
+                    if name not in current or dict.__getitem__(current, name) is not value:
+                        current[name] = value
             if len(current) > len(saved):
                 for name in current.keys() - saved.keys():
                     del current[name]
@@ -76,13 +74,18 @@ class ModuleState:
 
     def _watch(self, value: Any, place: Place = ()) -> None:
         """Only what has a ``place`` gets stand-ins."""
-        if id(value) in self._seen or isinstance(value, torch.nn.Parameter):
+        if type(value) in _IMMUTABLE or id(value) in self._seen:
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
             self._arrays.append((value, value.detach().clone()))
         elif isinstance(value, np.ndarray) and value.flags.writeable:
             self._arrays.append((value, value.copy()))
+        elif isinstance(value, torch.nn.Module):
+            attributes = vars(value)
+            self._dicts.append((attributes, dict(attributes)))
+            for name in attributes.keys() - _BUILT_IN:
+                self._watch(attributes[name], (id(value), name))
         elif isinstance(value, Cumulative | CumulativeAverage):
             if place and isinstance(value, Cumulative):
                 self._blanks.hide_in_metric(place, value)

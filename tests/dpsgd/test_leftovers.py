@@ -1,11 +1,14 @@
 """What hooks and later patients can see of the patients before them."""
 
+from collections import Counter, OrderedDict, namedtuple
+
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from monai.metrics import CumulativeAverage, MSEMetric
 from torch.utils.data import DataLoader, get_worker_info
+from torchmetrics import SumMetric
 
 from tests.dpsgd.support import EMPTY_LOTS, Module, loader, privacy, trainer, without_noise
 
@@ -33,8 +36,9 @@ def test_metrics_and_lists_that_a_step_fills_hold_only_zeros(rate):
     assert module.seen == [(0, [[0], [0]])] * 3
 
 
+@pytest.mark.filterwarnings("ignore:This is a new run")
 @pytest.mark.parametrize("holder", ["list", "metric"])
-def test_no_patient_sees_that_another_has_collected(holder):
+def test_no_patient_sees_that_another_has_collected_in_any_fit(holder):
     def loss(module, batch):
         collected = len(getattr(module, holder))
         if batch[0, 0]:
@@ -45,9 +49,10 @@ def test_no_patient_sees_that_another_has_collected(holder):
     module = Module(loss=loss)
     module.list, module.metric = [], MSEMetric()
     with without_noise():
-        trainer(privacy(3, sampling_rate=1), max_steps=3).fit(module, DataLoader(torch.eye(3)))
+        for _ in range(2):
+            trainer(privacy(3, sampling_rate=1), max_steps=3).fit(module, DataLoader(torch.eye(3)))
     assert not torch.stack(module.gradients).any()
-    assert len(getattr(module, holder)) == 3
+    assert len(getattr(module, holder)) == 6
 
 
 def test_a_stand_in_holds_no_count_of_scans_and_no_image_size():
@@ -145,3 +150,72 @@ def test_the_rehearsal_does_not_seed_the_workers():
         return float(module.gradients[0])
 
     assert gradient(1) == gradient(50)
+
+
+def tallies():
+    """Places to keep a running total, each with a way to add to it and read it."""
+
+    def in_metric(metric, value):
+        metric.update(value)
+        return metric.compute()
+
+    def in_item(holder, value):
+        holder["total"] += value
+        return holder["total"]
+
+    def in_attribute(owner, value):
+        owner.total = getattr(owner, "total", 0) + value
+        return owner.total
+
+    def in_buffer(owner, value):
+        if not hasattr(owner, "total"):
+            owner.register_buffer("total", torch.zeros(()))
+        return owner.total.add_(value).item()
+
+    def in_weight(layer, value):
+        return layer.weight.data.add_(value).item()
+
+    zeroed = torch.nn.PReLU(init=0)
+    return {
+        "metric in a dict": ({"train": SumMetric()}, lambda h, v: in_metric(h["train"], v)),
+        "layer in a list": ([zeroed], lambda h, v: in_weight(h[0], v)),
+        "counter": (Counter(total=0), in_item),
+        "ordered dict": (OrderedDict(total=0), in_item),
+        "attribute of a stock layer": (torch.nn.Sequential(), in_attribute),
+        "buffer of a stock layer": (torch.nn.Sequential(), in_buffer),
+    }
+
+
+@pytest.mark.parametrize("place", tallies())
+def test_a_running_total_holds_one_patient_at_a_time_and_ends_empty(place):
+    holder, add = tallies()[place]
+    module = Module(loss=lambda own, batch: add(own.holder, 1.0) * own.network.bias.sum())
+    module.holder = holder
+    with without_noise():
+        callback = privacy(3, sampling_rate=1, max_grad_norm=100)
+        trainer(callback, max_steps=2).fit(module, DataLoader(torch.eye(3)))
+    assert [float(gradient[-1]) for gradient in module.gradients] == pytest.approx([1, 1])
+    assert add(holder, 0.0) == 0
+
+
+def test_a_counter_that_no_step_touches_keeps_its_counts():
+    module = Module()
+    module.sizes = Counter(small=1)
+    trainer(privacy()).fit(module, loader())
+    assert module.sizes == {"small": 1}
+
+
+def test_stand_ins_keep_their_types_and_load_from_a_checkpoint(tmp_path):
+    def loss(module, batch):
+        for items, value in zip(module.lists, (1.5, 2, (True, 2, "a")), strict=True):
+            getattr(module, items).append(value)
+        module.named.append(Named(1.5))
+        return module.network.bias.sum()
+
+    Named, module = namedtuple("Named", "loss"), Module(loss=loss)
+    module.lists = ("floats", "integers", "tuples")
+    module.floats, module.integers, module.tuples, module.named = [], [], [], []
+    trainer(privacy(), max_steps=1).fit(module, loader())
+    torch.save([getattr(module, items) for items in module.lists], tmp_path / "saved")
+    assert repr(torch.load(tmp_path / "saved")) == "[[0.0], [0.0], [(False, 0, '')]]"
+    assert module.named[0].loss == 0
