@@ -6,7 +6,7 @@ limit. A filter's epsilon is its budget, however much of it was used.
 """
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from medpriv.privacy.events import AnyEvent, Event, same_mechanism
 from medpriv.privacy.importance import Floats, SampledPlan
 
 _MARGIN = 0.999  # Keeps round-off, here or in a checker, on the safe side of the limit.
+_ROUND_OFF = 1e-5  # How far noise calibrated on another machine may differ.
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,29 @@ class RenyiFilter(_Filter):
 
 Filter = GaussianFilter | RenyiFilter
 Budget = FixedPlan | Filter | SampledPlan
+
+
+def continues(budget: Budget, first: Budget) -> bool:
+    """Tell whether a run that began with ``first`` may go on with ``budget``.
+
+    Calibration ends in other digits on another processor. Such a plan passes if the least noise
+    that could pass still meets epsilon, so any mix of them does.
+    """
+    if budget == first or not (isinstance(budget, FixedPlan) and isinstance(first, FixedPlan)):
+        return budget == first
+
+    def outline(plan: FixedPlan) -> object:
+        return plan.epsilon, plan.delta, [(e.sampling_rate, e.count) for e in plan.events]
+
+    if outline(budget) != outline(first) or any(
+        abs(now.noise_multiplier / then.noise_multiplier - 1) > _ROUND_OFF
+        for now, then in zip(budget.events, first.events, strict=True)
+    ):
+        return False
+    least = (
+        replace(e, noise_multiplier=e.noise_multiplier * (1 - _ROUND_OFF)) for e in first.events
+    )
+    return plan_epsilon(tuple(least), first.delta) <= first.epsilon
 
 
 @lru_cache(maxsize=8)

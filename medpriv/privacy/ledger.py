@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from medpriv._errors import BudgetError, MedprivError
 from medpriv._files import write_atomically
-from medpriv.privacy.budget import Budget, budget_from_dict, budget_to_dict
+from medpriv.privacy.budget import Budget, budget_from_dict, budget_to_dict, continues
 from medpriv.privacy.events import AnyEvent, Event, PureEvent, merge_repeats
 
 FORMAT = 1
@@ -181,7 +181,7 @@ class Account:
         """Refuse a known run whose budget has changed, and a new one that would pass the cap."""
         known = db.execute("SELECT budget FROM runs WHERE id = ?", (self.run,)).fetchone()
         if known:
-            if budget_from_dict(json.loads(known[0])) != self.budget:
+            if not continues(self.budget, budget_from_dict(json.loads(known[0]))):
                 raise BudgetError(f"{self.ledger.path}: this run began with another budget.")
             return
         earlier = [json.loads(row[0]) for row in db.execute("SELECT budget FROM runs")]

@@ -5,7 +5,7 @@ from multiprocessing import get_context
 import pytest
 
 from medpriv import BudgetError, MedprivError
-from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.accounting import calibrate, plan_epsilon
 from medpriv.privacy.budget import FixedPlan
 from medpriv.privacy.events import Event
 from medpriv.privacy.ledger import Cap, Ledger
@@ -46,6 +46,28 @@ def test_a_run_cannot_change_its_budget(ledger):
     ledger.account("run", PLAN, "test").charge(STEP, secure=True)
     with pytest.raises(BudgetError, match="another budget"):
         ledger.account("run", replace(PLAN, epsilon=3), "test")
+
+
+def with_noise(plan, factor):
+    (event,) = plan.events
+    return replace(plan, events=(replace(event, noise_multiplier=event.noise_multiplier * factor),))
+
+
+@pytest.mark.parametrize("factor", [1 - 1e-9, 1 + 1e-9])
+def test_a_run_goes_on_where_calibration_ends_in_other_digits(ledger, factor):
+    ledger.account("run", PLAN, "test").charge(STEP, secure=True)
+    plan = with_noise(PLAN, factor)
+    ledger.account("run", plan, "test").charge(plan.after(1), secure=True)
+    (run,) = ledger.runs()
+    assert run.budget == PLAN and [event.count for event in run.events] == [1, 2]
+
+
+def test_other_digits_are_refused_past_round_off_or_without_room_in_epsilon(ledger):
+    tight = replace(PLAN, epsilon=plan_epsilon(PLAN.events, PLAN.delta))
+    for run, plan, factor in (("far", PLAN, 1 - 1e-4), ("tight", tight, 1 + 1e-9)):
+        ledger.account(run, plan, "test").charge(STEP, secure=True)
+        with pytest.raises(BudgetError, match="another budget"):
+            ledger.account(run, with_noise(plan, factor), "test")
 
 
 def test_racing_runs_add_up_and_never_pass_the_cap(ledger):
