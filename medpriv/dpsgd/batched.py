@@ -16,7 +16,7 @@ from monai.data import MetaTensor
 
 from medpriv.dpsgd._patching import patched
 from medpriv.dpsgd.gradients import Block, FlatLayout, Objective, PatientLoop, plain
-from medpriv.dpsgd.known_networks import batch_axes
+from medpriv.dpsgd.known_networks import HOOKS, batch_axes
 from medpriv.dpsgd.layer_gradients import BatchedPass
 from medpriv.dpsgd.lots import Patient
 
@@ -39,8 +39,10 @@ class BatchedPatients(PatientLoop):
     def __init__(self, layout: FlatLayout, network: torch.nn.Module) -> None:
         super().__init__(layout)
         self.network, self._axes = network, batch_axes(network)
+        self._hooks: list[dict[int, Any]] = []
 
     def gradients(self, objective: Objective, lot: Iterable[Patient]) -> Iterator[Block]:
+        self._hooks = [vars(part)[name] for part in self.network.modules() for name in HOOKS]
         waiting: dict[torch.Size, list[_Waiting]] = {}
         for patient in map(objective.on_device, lot):
             inputs = self._network_input(objective, patient)
@@ -80,6 +82,8 @@ class BatchedPatients(PatientLoop):
     def _batchable(self, arguments: tuple[Any, ...], keywords: Any) -> torch.Tensor | None:
         if keywords or len(arguments) != 1 or type(arguments[0]) not in (torch.Tensor, MetaTensor):
             return None
+        if any(self._hooks):  # The step has just added one, so the layers must run for it.
+            return None
         inputs = plain(arguments[0])
         usual = inputs.dtype == torch.float32 and inputs.ndim == self._axes and inputs.numel()
         special = inputs.requires_grad or torch.is_autocast_enabled(inputs.device.type)
@@ -89,6 +93,7 @@ class BatchedPatients(PatientLoop):
         rows = self.layout.zeros(len(group))
         slots = dict(zip(map(id, self.layout.parameters), self.layout.split(rows), strict=True))
         inputs = torch.cat([entry.inputs for entry in group])
+        objective.reset(group[0].patient.seed)  # The last step may have changed the network.
         batched = BatchedPass(self.network, inputs, len(group), slots)
         outputs = batched.output.detach().chunk(len(group))
         gradients = [

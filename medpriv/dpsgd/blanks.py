@@ -7,7 +7,6 @@ collects may depend on a patient, so only hooks see the stand-ins, and no other 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,46 +15,46 @@ from monai.metrics import Cumulative
 #: A module's ID, and the attribute and dict keys that lead from it to a value.
 Place = tuple[Hashable, ...]
 _MOST_CHANNELS = 16  # A longer second axis is taken for an image's height.
+# Every stand-in by its ID. They outlive a fit, perhaps in another module, and must stay hidden.
+_MADE: dict[int, Any] = {}
 
 
 @dataclass
 class Blanks:
-    """One module's stand-ins. Each is told from other entries by its identity."""
+    """One fit's stand-ins. Each is told from other entries by its identity."""
 
     _entries: dict[Place, Any] = field(default_factory=dict)
     _hidden: dict[Place, Any] = field(default_factory=dict)
 
     def hide_in_list(self, place: Place, items: list[Any]) -> None:
-        if place in self._entries:
-            self._hidden[place] = list(items)
-            items[:] = [item for item in items if item is not self._entries[place]]
+        self._hidden[place] = list(items)
+        items[:] = _without_stand_ins(items)
 
     def note_list(self, place: Place, items: list[Any], before: list[Any]) -> None:
         if len(items) > len(before) and place not in self._entries:
             entry = _zeros_like(items[-1])
             if entry is not _zeros_like(items[-1]):
-                self._entries[place] = entry
+                self._entries[place] = _remember(entry)
             elif isinstance(entry, int | np.bool_):  # Like None and "", these zeros are shared.
-                self._entries[place] = _zeros_like(0.0)
+                self._entries[place] = _remember(_zeros_like(0.0))
 
     def show_in_list(self, place: Place, items: list[Any]) -> None:
+        items[:] = self._hidden.pop(place)
         if place in self._entries:
-            items[:] = [*self._hidden.pop(place, items), self._entries[place]]
+            items.append(self._entries[place])
 
     def hide_in_metric(self, place: Place, metric: Cumulative) -> None:
-        self._hidden[place], blank = metric._buffers, [*map(id, self._entries.get(place, ()))]
-        kept = [[row for row in rows if id(row) not in blank] for rows in metric._buffers or ()]
+        self._hidden[place] = metric._buffers
+        kept = [_without_stand_ins(rows) for rows in metric._buffers or ()]
         _fill(metric, kept if any(kept) else None)
 
     def note_metric(self, place: Place, metric: Cumulative) -> None:
-        known = self._hidden[place] or [[]]
-        if (
-            place not in self._entries
-            and metric._buffers
-            and len(metric._buffers[0]) > len(known[0])
-        ):
+        if place in self._entries or not metric._buffers:
+            return
+        before = _without_stand_ins((self._hidden[place] or [[]])[0])
+        if len(metric._buffers[0]) > len(before):
             last = (rows[-1] for rows in metric._buffers)
-            self._entries[place] = [torch.zeros(row.shape, device=row.device) for row in last]
+            self._entries[place] = [_remember(torch.zeros(r.shape, device=r.device)) for r in last]
 
     def show_in_metric(self, place: Place, metric: Cumulative) -> None:
         buffers = self._hidden.pop(place)
@@ -65,12 +64,13 @@ class Blanks:
         _fill(metric, buffers)
 
 
-_KNOWN: WeakKeyDictionary[torch.nn.Module, Blanks] = WeakKeyDictionary()
+def _remember(entry: Any) -> Any:
+    _MADE[id(entry)] = entry
+    return entry
 
 
-def blanks_of(module: torch.nn.Module) -> Blanks:
-    """Stand-ins stay in the module after a fit, so the next fit must know them too."""
-    return _KNOWN.setdefault(module, Blanks())
+def _without_stand_ins(items: list[Any]) -> list[Any]:
+    return [item for item in items if id(item) not in _MADE]
 
 
 def _fill(metric: Cumulative, buffers: Any) -> None:

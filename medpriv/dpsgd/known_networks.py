@@ -26,7 +26,7 @@ _KNOWN = frozenset(
         *(attentionunet.ConvBlock, attentionunet.UpConv),
     }
 )
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def find_known_network(module: nn.Module) -> nn.Module | None:
@@ -41,7 +41,7 @@ def find_known_network(module: nn.Module) -> nn.Module | None:
 
 
 def is_known(network: nn.Module) -> bool:
-    hooked = any(getattr(torch.nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
+    hooked = any(getattr(torch.nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
     return not hooked and all(map(_is_known, network.modules()))
 
 
@@ -56,7 +56,7 @@ def _is_known(part: nn.Module) -> bool:
     return (
         type(part) in _KNOWN  # A subclass may do anything.
         and "forward" not in vars(part)
-        and not any(getattr(part, hooks) for hooks in _HOOKS)
+        and not any(getattr(part, hooks) for hooks in HOOKS)
         and own.keys() <= ({"weight", "bias"} if isinstance(part, _WEIGHTED) else set())
         and all(weight is None or weight.dtype == torch.float32 for weight in own.values())
         and not (isinstance(part, _DROPOUTS) and part.p)

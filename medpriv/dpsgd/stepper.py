@@ -9,6 +9,7 @@ from lightning import LightningModule
 
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.batched import BatchedPatients
+from medpriv.dpsgd.blanks import Blanks
 from medpriv.dpsgd.gradients import FlatLayout, Objective, PatientLoop
 from medpriv.dpsgd.importance import Importance
 from medpriv.dpsgd.known_networks import find_known_network, is_known
@@ -50,6 +51,7 @@ class Stepper:
         settings, self._importance = run.schedule.settings, None
         if settings.sampling == "importance":
             self._importance = Importance(settings.max_grad_norm, run.randomness)
+        self._blanks = Blanks()
         self._engine: PatientLoop | None = None
 
     @property
@@ -82,7 +84,7 @@ class Stepper:
         return self._run.noisy_gradient(self._gradients(engine, batch_index), engine.layout.size)
 
     def _gradients(self, engine: PatientLoop, batch_index: int) -> Iterator[torch.Tensor]:
-        state, device = ModuleState(self._module), self._module.device
+        state, device = ModuleState(self._module, self._blanks), self._module.device
 
         def reset(seed: int) -> None:
             state.restore()

@@ -7,10 +7,22 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from monai.metrics import CumulativeAverage, MSEMetric
+from monai.networks.nets import UNet
 from torch.utils.data import DataLoader, get_worker_info
 from torchmetrics import SumMetric
 
-from tests.dpsgd.support import EMPTY_LOTS, Module, loader, privacy, trainer, without_noise
+from medpriv import MedprivError
+from tests.dpsgd.support import (
+    EMPTY_LOTS,
+    Module,
+    clipped_sum,
+    loader,
+    privacy,
+    records,
+    relative_error,
+    trainer,
+    without_noise,
+)
 
 
 @pytest.mark.parametrize("rate", [EMPTY_LOTS, 0.5])
@@ -46,13 +58,13 @@ def test_no_patient_sees_that_another_has_collected_in_any_fit(holder):
             module.metric(batch, batch)
         return collected * module.network.bias.sum()
 
-    module = Module(loss=loss)
-    module.list, module.metric = [], MSEMetric()
+    module, heir = Module(loss=loss), Module(loss=loss)
+    module.list, module.metric = heir.list, heir.metric = [], MSEMetric()
     with without_noise():
-        for _ in range(2):
-            trainer(privacy(3, sampling_rate=1), max_steps=3).fit(module, DataLoader(torch.eye(3)))
-    assert not torch.stack(module.gradients).any()
-    assert len(getattr(module, holder)) == 6
+        for fitted in (module, module, heir):
+            trainer(privacy(3, sampling_rate=1), max_steps=3).fit(fitted, DataLoader(torch.eye(3)))
+    assert not torch.stack(module.gradients + heir.gradients).any()
+    assert len(getattr(module, holder)) == 9
 
 
 def test_a_stand_in_holds_no_count_of_scans_and_no_image_size():
@@ -172,13 +184,25 @@ def tallies():
             owner.register_buffer("total", torch.zeros(()))
         return owner.total.add_(value).item()
 
-    def in_weight(layer, value):
-        return layer.weight.data.add_(value).item()
+    def in_order(holder, value):
+        for _ in range(int(value)):
+            first = next(iter(holder))
+            holder[first] = holder.pop(first)
+        return next(iter(holder))
 
-    zeroed = torch.nn.PReLU(init=0)
+    def in_hooks(layer, value):
+        layer.register_forward_hook(lambda _, inputs, output: output + value)
+        return layer(0.0)
+
+    layer = torch.nn.Identity()
+    layer.register_buffer("total", torch.zeros(()))
     return {
         "metric in a dict": ({"train": SumMetric()}, lambda h, v: in_metric(h["train"], v)),
-        "layer in a list": ([zeroed], lambda h, v: in_weight(h[0], v)),
+        "layer in a list": ([torch.nn.Identity()], lambda h, v: in_buffer(h[0], v)),
+        "order of a dict": (dict.fromkeys(range(9)), in_order),
+        "order of an ordered dict": (OrderedDict.fromkeys(range(9)), in_order),
+        "hooks of a layer": (torch.nn.Identity(), in_hooks),
+        "buffer of a scripted layer": (torch.jit.script(layer), in_buffer),
         "counter": (Counter(total=0), in_item),
         "ordered dict": (OrderedDict(total=0), in_item),
         "attribute of a stock layer": (torch.nn.Sequential(), in_attribute),
@@ -219,3 +243,74 @@ def test_stand_ins_keep_their_types_and_load_from_a_checkpoint(tmp_path):
     torch.save([getattr(module, items) for items in module.lists], tmp_path / "saved")
     assert repr(torch.load(tmp_path / "saved")) == "[[0.0], [0.0], [(False, 0, '')]]"
     assert module.named[0].loss == 0
+
+
+@pytest.mark.filterwarnings("ignore:This is a new run")
+def test_each_fit_learns_the_form_of_its_stand_ins():
+    def loss(module, batch):
+        module.outputs.append({module.key: 1.0})
+        return module.network.bias.sum()
+
+    module = Module(loss=loss)
+    module.outputs = []
+    for module.key in ("error", "dice"):
+        trainer(privacy(), max_steps=1).fit(module, loader())
+    assert module.outputs == [{"error": 0}, {"dice": 0}]
+
+
+@pytest.mark.parametrize(
+    ("layer", "change", "message"),
+    [
+        (torch.nn.PReLU(), lambda own: own.spare[0].weight.data.add_(1), "on_train_batch_end"),
+        (torch.nn.PReLU(), lambda own: own.network.bias.register_hook(abs), "their hooks"),
+        (
+            torch.jit.script(torch.nn.PReLU()),
+            lambda own: own.spare[0].weight.data.add_(1),
+            "changed",
+        ),
+        (torch.nn.LazyLinear(1), lambda own: None, "lazy layer"),
+    ],
+)
+def test_changes_to_parameters_are_refused_wherever_they_are_held(layer, change, message):
+    module = Module(loss=lambda own, batch: (change(own), own.network.bias.sum())[1])
+    module.spare = [layer]
+    with pytest.raises(MedprivError, match=message):
+        trainer(privacy()).fit(module, loader())
+
+
+def hook_the_first_layer(network):
+    network.model[0].register_forward_hook(lambda _, inputs, output: -output)
+
+
+def change_the_first_norm(network):
+    network.model[0].adn.N.eps = 10.0
+
+
+def sum_with_a_step_that_changes_the_network(change, patients, **options):
+    def loss(module, batch):
+        if batch["label"].any():
+            change(module.network)
+        return module.network(batch["image"]).square().mean()
+
+    torch.manual_seed(0)
+    module = Module(UNet(2, 1, 1, (4, 4), (2,)), loss)
+    items = records(4, image=(1, 8, 8))
+    for item in items[:-1]:
+        item["label"].zero_()
+    return clipped_sum(module, [items[p] for p in patients], patients, **options)
+
+
+@pytest.mark.parametrize("change", [hook_the_first_layer, change_the_first_norm])
+def test_a_step_that_changes_the_network_leaves_the_rest_of_its_pass_alone(change):
+    whole, engine = sum_with_a_step_that_changes_the_network(change, [0, 1, 2, 3])
+    parts = (sum_with_a_step_that_changes_the_network(change, p)[0] for p in ([0, 1, 2], [3]))
+    assert engine == "BatchedPatients"
+    assert relative_error(whole, sum(parts)) < 1e-4
+
+
+def test_a_hook_that_a_step_adds_runs_on_the_batched_path_too():
+    fast, general = (
+        sum_with_a_step_that_changes_the_network(hook_the_first_layer, [0, 3], fast=fast)[0]
+        for fast in (True, False)
+    )
+    assert relative_error(fast, general) < 1e-4
