@@ -6,8 +6,6 @@ data:
   cases: data/cheng/cases.csv
   channels: [t1c]
   classes: [tumour]
-  # This cohort is a public data set. Turn this off for your own patients.
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -6,7 +6,6 @@ study: {name: Demo, purpose: Show a whole study on generated scans}
 data:
   phantoms: {sites: 4, patients_per_site: 16, public: 6, test: 8}
   classes: [lesion]
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -5,7 +5,6 @@ output: runs/demo_federated
 data:
   phantoms: {sites: 2, patients_per_site: 32, public: 4, test: 8}
   classes: [lesion]
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -6,7 +6,6 @@ output: runs/demo_regions
 data:
   phantoms: {sites: 4, patients_per_site: 16, public: 6, test: 8, classes: 2}
   regions: {whole: [1, 2], core: [2]}
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -6,7 +6,6 @@ styles: 2
 data:
   phantoms: {sites: 4, patients_per_site: 24, public: 6, test: 12, core_only_sites: 2}
   classes: [lesion]
-  test_is_public: true
 
 privacy:
   epsilon: 8

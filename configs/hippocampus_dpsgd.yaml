@@ -6,8 +6,6 @@ data:
   cases: data/hippocampus/cases.csv
   channels: [t1]
   classes: [anterior, posterior]
-  # This cohort is a public data set. Turn this off for your own patients.
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -9,8 +9,6 @@ data:
   # These ten have no protection.
   public_patients: [S010, S013, S018, S019, S020, S023, S025, S029, S034, S044]
   public_masks_are_usable: true
-  # This cohort is a public data set. Turn this off for your own patients.
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -7,7 +7,6 @@ data:
   channels: [pre, flair, post]
   classes: [tumour]
   spacing: [2.5, 2.5, null]
-  test_is_public: true
 
 painting:
   pretraining_steps: 600

@@ -7,8 +7,6 @@ data:
   channels: [pre, flair, post]
   classes: [tumour]
   spacing: [2.5, 2.5, null]
-  # This cohort is a public data set. Turn this off for your own patients.
-  test_is_public: true
 
 privacy:
   epsilon: 8

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from medpriv.sampling.kmeans import private_kmeans
     from medpriv.volumes.manifest import masks_by_patient
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BudgetError",
     "DifferentialPrivacy",

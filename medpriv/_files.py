@@ -1,6 +1,7 @@
 """Atomic writes, and JSON files that carry a format version."""
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -80,6 +81,11 @@ def rename_durably(source: Path, target: Path) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def write_json(path: Path, content: Mapping[str, Any], *, mode: int = 0o666) -> None:

@@ -14,7 +14,7 @@ from hypothesis import settings
 from lightning.fabric.utilities import registry
 
 from medpriv.dpsgd import seeding
-from medpriv.privacy.ledger import LedgerBinding
+from medpriv.privacy.account import LedgerBinding
 from medpriv.site.premises import Premises
 from medpriv.study.config_file import load_config
 from medpriv.study.split import split_study
@@ -48,6 +48,18 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["MEDPRIV_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def home_of_shared_fixtures(tmp_path_factory):
+    os.environ["MEDPRIV_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Each test's patients have spent nothing."""
+    monkeypatch.setenv("MEDPRIV_HOME", str(folder := tmp_path_factory.mktemp("home")))
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from medpriv.audit.sites import AuditSites
 from medpriv.coordinator.federated import training_plan
 from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
 from medpriv.dpsgd.pure import PureObjective
+from medpriv.privacy.register import Register
 from medpriv.privacy.secure_sum import open_sum
 from medpriv.privacy.statement import SiteStatement
 from medpriv.protocol.federated import ACCEPTANCE, PLAN, ROUND, RoundRequest, Update
@@ -58,6 +59,7 @@ def callback_trial(config: StudyConfig, present: torch.Tensor, folder: Path) -> 
     settings = config.dpsgd.plan(privacy.epsilon, privacy.delta, steps, len(present)).settings
     ids, ledger = torch.arange(len(present)).repeat_interleave(_CROPS), folder / "ledger"
     callback = DifferentialPrivacy(**settings.model_dump(), patient_ids=ids, ledger=ledger)
+    callback._options.record.throwaway = Register(folder)
     module, crops = _Linear(len(present)), _crops(present, settings.max_grad_norm).flatten(0, 1)
     loader: DataLoader[Any] = DataLoader(crops, batch_size=_CROPS)  # type: ignore[arg-type]
     fit(module, loader, steps, accelerator=config.runtime.accelerator, callbacks=[callback])

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from medpriv.coordinator.merging import Consensus, merge_answers
-from medpriv.privacy.ledger import Ledger, LedgerBinding
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.register import Register
 from medpriv.protocol.messages import Parties
 from medpriv.protocol.roster import Keys, Party, Roster
 from medpriv.protocol.sums import SumRequest, VoteAnswer
@@ -65,7 +66,7 @@ class AuditSites:
     def merged(self, request: SumRequest, answer: VoteAnswer) -> Consensus:
         # With no patient, every method's site sums no vote.
         empty = [Prober(each, request).summed(()) for each in self.others]  # type: ignore[arg-type]
-        aggregator = Ledger.open_or_create(self._folder / "aggregator")
+        aggregator = LedgerBinding(self._folder / "aggregator", register=Register(self._folder))
         return merge_answers(request, [answer, *empty], aggregator)
 
     @property
@@ -75,5 +76,5 @@ class AuditSites:
     def _premises(self, name: str, patients: Mapping[str, Any], noise: Randomness) -> Premises:
         home, device = self._folder / name, self._config.runtime.accelerator
         party = Party(name, self._keys[name], self._roster) if self._keys else None
-        places = LedgerBinding(home / "ledger"), home, home, home
+        places = LedgerBinding(home / "ledger", register=Register(home)), home, home, home
         return Premises(name, patients, *places, accelerator=device, randomness=noise, party=party)

@@ -34,7 +34,7 @@ _COMMANDS = {
     "coordinate": "run a study by files: write the request, then merge the sites' answers",
     "validate": "score models on the sites' validation patients; this spends privacy",
     "site": "answer a coordinator's request at a hospital; this spends privacy",
-    "ledger": "show what was spent, on what, and what is left",
+    "ledger": "show what patients have spent, or set aside a run that never left",
     "flare": "run a study live on NVFlare",
     "audit": "attack a config's privacy plan with canary patients",
 }

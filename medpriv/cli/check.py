@@ -60,21 +60,15 @@ def _summarise(survey: "Survey") -> None:
 
 
 def _warn_of_split_people(survey: "Survey") -> None:
-    from medpriv.volumes.formats import format_of
     from medpriv.volumes.layouts.people import person_of
 
     groups = defaultdict(set)
     for case in (finding.case for finding in survey.findings if not finding.faults):
-        groups["are named like visits of one person", person_of(case.patient)].add(case.patient)
-        for image in (image for image in case.images if format_of(image) == "dicom"):
-            from medpriv.volumes.formats.dicom import named_series
-            from medpriv.volumes.layouts.archive import person_of_series
-
-            if person := person_of_series(named_series(image)):
-                groups["have scans with one DICOM PatientID", person].add(case.patient)
+        groups[person_of(case.patient)].add(case.patient)
     warnings = [
-        f"{' and '.join(sorted(patients))} {why}. If they are one person, give them one ID."
-        for (why, _), patients in groups.items()
+        f"{' and '.join(sorted(patients))} are named like visits of one person. If they are one "
+        "person, give them one ID."
+        for patients in groups.values()
         if len(patients) > 1
     ]
     for warning in summarised(warnings, "warnings"):

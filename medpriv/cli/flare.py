@@ -68,17 +68,13 @@ def simulate(options: Namespace) -> None:
 
     if not find_spec("nvflare"):
         raise MedprivError('NVFlare is not installed. In a clone, run: pip install ".[federated]"')
-    if config.privacy.ledgers or config.privacy.cap():
-        raise MedprivError(
-            "A simulation cannot charge standing ledgers. Rehearse on phantoms, and train on these "
-            "patients with medpriv train."
-        )
     run, home = RunFolder(config.output), config.output.absolute() / "private/simulation"
     if options.dry_run or not run.started:
         execute(OneMachine(config), dry_run=True)
     if options.dry_run:
         return
     run.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+    is_real = config.data.cases is not None
     require_coordinated(config := split_study(config, home))
     kits.write_job(home / "job", home / "coordinator.yaml", config.site_names, _PATIENCE)
     shutil.rmtree(home / "nvflare", ignore_errors=True)
@@ -95,6 +91,8 @@ def simulate(options: Namespace) -> None:
     ]
     configs = home / "sites"
     variables = {"OMP_NUM_THREADS": threads, **os.environ, kits.SITE_CONFIGS: str(configs)}
+    if not is_real:  # Phantoms leave no record.
+        variables["MEDPRIV_HOME"] = str(home / "record")
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as simulator:
         for line in simulator.stdout or ():
             if "Finished one task run" not in line:
@@ -106,5 +104,7 @@ def simulate(options: Namespace) -> None:
         {name: SiteStatement.from_json(site) for name, site in content.get(key, {}).items()}
         for key in ("sites", "validation")
     )
-    say(Statement(sites, validation=validation).sentence(), "green")
+    own = config.privacy.epsilon, config.privacy.delta
+    stated = Statement(sites, validation=validation, run_budget=own, taught=content["taught"])
+    say(stated.sentence(), "green")
     say(f"Release: {run.release}")

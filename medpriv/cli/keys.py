@@ -19,11 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from medpriv.protocol.roster import COORDINATOR, Keys, Roster
-    from medpriv.site.config import SiteConfig
+    from medpriv.site.config import SiteConfig, is_site_config
     from medpriv.study.config_file import load_config
 
-    content = read_yaml(options.config)
-    if isinstance(content, dict) and content.keys() & {"name", "ledger"}:
+    if is_site_config(read_yaml(options.config)):
         site = SiteConfig.load(options.config)
         name, path, roster = identity(site.name), site.keys, site.roster
         if name == COORDINATOR:

@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from medpriv.segmentation.label_inputs import find_scans
     from medpriv.segmentation.labelling import TABLE, Labeller
-    from medpriv.segmentation.model import AveragedModel
+    from medpriv.segmentation.model import AveragedModel, provenance_of
 
     members = [load_model(folder) for folder in options.model]
     names = [str(folder) for folder in options.model]
@@ -56,7 +56,8 @@ def run(options: Namespace) -> None:
         options.input, options.output, channels, _patterns(options.sequence, channels)
     )
     switches = (options.overwrite, options.probabilities, options.overlays)
-    labeller = Labeller(model, options.output, *switches, options.format)
+    made_by = [each for each in map(provenance_of, options.model) if each.study]
+    labeller = Labeller(model, options.output, *switches, options.format, made_by)
     with progress_bars() as progress:
         outcomes = labeller.run(scans, progress)
     counts = Counter(outcome.status for outcome in outcomes)

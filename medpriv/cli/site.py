@@ -44,14 +44,14 @@ def run(options: Namespace) -> int:
     with service.running(), _naming(options.request):
         with progress_bars() as service.progress:
             quote = service.quote(content)
-        show_ledger(quote.account.ledger)
+        show_ledger(quote.account.ledger.path)
         _show_quote(quote)
         if shutil.disk_usage(disk := config.scratch or config.folder).free < quote.cost.disk:
             say(f"Warning: {disk} may be too full for that. scratch names another disk.", "bold")
         if options.dry_run:
             say("Dry run: nothing was trained or spent.", "bold")
             return 0
-        if output.exists() and not (quote.paid and _is_answer(output, quote.account.run)):
+        if output.exists() and not (quote.paid and _is_answer(output, quote.account.run.id)):
             raise MedprivError(f"{output} exists. Name another --output")
         output.parent.mkdir(parents=True, exist_ok=True)
         if sys.stdin.isatty() and not (options.yes or quote.paid or _agreed()):
@@ -82,13 +82,12 @@ def _is_answer(path: Path, request: str) -> bool:
 
 def _show_quote(quote: "Quote") -> None:
     from medpriv.privacy.budget import SharedPlan
-    from medpriv.privacy.lifetime import other_ledgers_notes
     from medpriv.privacy.statement import RAW_PURPOSES
 
     account, budget = quote.account, quote.account.budget
     say(
-        f"Request {account.run[:8]}: {account.purpose}, at epsilon {budget.epsilon:g} and delta "
-        f"{budget.delta:g} for each of your {quote.patients} patients.",
+        f"Request {account.run.id[:8]}: {account.run.purpose}, at epsilon {budget.epsilon:g} "
+        f"and delta {budget.delta:g} for each of your {quote.patients} patients.",
         "bold",
     )
     say(f"It will take up to about {quote.cost}.")
@@ -99,13 +98,11 @@ def _show_quote(quote: "Quote") -> None:
             f"coordinator. With one more it is {budget.epsilon_if_one_more_colludes:g}, and with "
             f"all the others {budget.epsilon_if_all_others_collude:g}."
         )
-    histories = account.histories()
-    if notes := other_ledgers_notes(account.ledger.path, histories):
-        spent = max(history.spent("epsilon") for history in histories)
-        say(" ".join([*notes, f"In all, your patients have spent up to epsilon {spent:g}."]))
+    total = max(history.spent for history in account.histories)
+    say(f"With it, they will have spent up to epsilon {total.epsilon:g} in all.")
     if quote.paid:
         say("It is already paid for: the stored answer costs nothing more.")
-    if account.purpose in RAW_PURPOSES:
+    if account.run.purpose in RAW_PURPOSES:
         say("The answer will hold your votes WITHOUT NOISE. Guard it as patient data.", "bold red")
     say("The answer names this site, its number of patients and their runs so far.")
 

@@ -11,15 +11,18 @@ from medpriv._progress import Progress
 from medpriv._spec import digest
 from medpriv.coordinator.links import Link
 from medpriv.coordinator.settings import Recipe
-from medpriv.coordinator.starting import StartingWeights
+from medpriv.coordinator.starting import StartingWeights, stated_beside
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
-from medpriv.privacy.ledger import LedgerBinding
-from medpriv.privacy.statement import Origin
-from medpriv.protocol.messages import Inherited, Parties
+from medpriv.privacy.account import LedgerBinding
+from medpriv.privacy.provenance import Inherited, Origin, Provenance, distinct, weight_marks
+from medpriv.privacy.register import Register
+from medpriv.protocol.messages import Parties
 from medpriv.protocol.pate import PublicScan
 from medpriv.protocol.roster import Roster
-from medpriv.volumes.formats import file_hash
+from medpriv.segmentation.backbone import load_backbone
+from medpriv.volumes.formats import file_hash, read_volume
 from medpriv.volumes.geometry import Grid
+from medpriv.volumes.identities import telling_marks
 from medpriv.volumes.preparing import prepare_image, prepare_mask
 from medpriv.volumes.scans import Task, read_image, voxel_hash
 from medpriv.volumes.store import StoredScan
@@ -52,6 +55,8 @@ class Brief:
     link: Link
     #: Keeps the noisy votes under ``trust: aggregator``.
     aggregator: LedgerBinding
+    #: Knows the weights and labels that were made on this machine.
+    register: Register
     is_resumed: bool
     #: Keeps the fitted codec and checkpoints.
     folder: Path
@@ -71,9 +76,9 @@ class Brief:
         """The weights that the model and the teachers start from, where the config names any."""
         model, teachers, starts = self.recipe.model.weights, self.recipe.teachers.weights, {}
         if model and self.recipe.method != "validation":
-            starts["model"] = StartingWeights.read(model, "model")
+            starts["model"] = StartingWeights.read(model, "model", self.register)
         if teachers and self.recipe.method == "pate":
-            starts["teachers"] = StartingWeights.read(teachers, "teachers")
+            starts["teachers"] = StartingWeights.read(teachers, "teachers", self.register)
         return starts
 
     @cached_property
@@ -91,14 +96,37 @@ class Brief:
     def origins(self) -> tuple[Origin, ...]:
         if self.study_origins is not None:
             return self.study_origins
-        origins = [start.origin for start in self.starts.values()]
+        origins = [origin for start in self.starts.values() for origin in start.origins]
         if self.labelled:
             pairs = zip(self.public, self.public_masks, strict=True)
             hashes = [(public.identity.sha256, file_hash(mask)) for public, mask in pairs if mask]
             origins.append(
                 Origin("model", f"{len(hashes)} public scans with masks", digest(hashes))
             )
+        for name, (sha256, made_by) in self.borrowed.items():
+            origins += [each.origin("model", name, sha256) for each in made_by]
         return tuple(origins)
+
+    @cached_property
+    def borrowed(self) -> dict[str, tuple[str, list[Provenance]]]:
+        """The hash and the makers of what is given as public, although medpriv made it."""
+        marks, found = set[bytes](), []
+        for path in (masks := [*filter(None, self.public_masks), *self.codec_masks]):
+            at = self.public_masks.index(path) if path in self.public_masks else None
+            grid = read_volume(path)[1] if at is None else self.public[at].grid
+            marks |= telling_marks(self.task.read_mask_quietly(path, grid)[0], grid)
+            found += stated_beside(
+                up.parent for up in path.absolute().parents if up.name == "labels"
+            )
+        borrowed = {}
+        if made_by := distinct([*found, *self.register.recognise(marks)]):
+            borrowed["labels that medpriv made"] = digest(list(map(file_hash, masks))), made_by
+        if (named := self.recipe.model.backbone) and self.recipe.method != "validation":
+            backbone = load_backbone(named.name)
+            marks = weight_marks(backbone.network.state_dict().values())
+            if made_by := self.register.recognise(marks):
+                borrowed["a backbone that medpriv trained"] = backbone.sha256, made_by
+        return borrowed
 
     @property
     def inherited(self) -> Inherited | None:

@@ -13,7 +13,7 @@ from medpriv.coordinator.links import Link, gather, require_everyone
 from medpriv.ensemble.codecs.base import Codec
 from medpriv.ensemble.site_styles import cluster_codes
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
-from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.mechanism import Bound, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import open_sum
@@ -54,7 +54,7 @@ def collect_votes(
 
 
 def merge_answers(
-    request: SumRequest, answers: Sequence[VoteAnswer], ledger: Ledger | None = None
+    request: SumRequest, answers: Sequence[VoteAnswer], ledger: LedgerBinding | None = None
 ) -> Consensus:
     """Average the sites' votes. As the trusted aggregator, add the noise first.
 
@@ -69,7 +69,7 @@ def merge_answers(
     else:
         assert ledger is not None
         total = _add_noise_once(request, answers, plans, ledger)
-        statement = replace(statement, insecure_noise=not all(run.secure for run in ledger.runs()))
+        statement = replace(statement, insecure_noise=request.digest() in ledger.register.insecure)
     teachers = sum(plan.teachers for plan in plans)
     noise = noise_on_mean(plans, request.trust, request.parties.colluders if request.parties else 0)
     return Consensus(request, total / teachers, noise, statement)
@@ -94,11 +94,14 @@ def merge_by_style(
 
 
 def _add_noise_once(
-    request: SumRequest, answers: Sequence[VoteAnswer], plans: Sequence[VotePlan], ledger: Ledger
+    request: SumRequest,
+    answers: Sequence[VoteAnswer],
+    plans: Sequence[VotePlan],
+    ledger: LedgerBinding,
 ) -> torch.Tensor:
     method = "PATE" if request.method == "pate" else request.method
     purpose = f"{method} aggregation of {', '.join(sorted(answer.site for answer in answers))}"
-    same_request = (run for run in ledger.runs() if run.id == request.digest())
+    same_request = (run for run in ledger.open().runs() if run.id == request.digest())
     if earlier := [run.purpose for run in same_request if run.purpose != purpose]:
         raise MedprivError(f"The noise was already added, in the {earlier[0]}. Give those answers.")
     # A sum of unit codes is no longer than its teachers are many, so honest sums are not clipped.

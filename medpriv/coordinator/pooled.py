@@ -10,8 +10,8 @@ from medpriv.coordinator.settings import POOLED_SITE
 from medpriv.coordinator.styles import styles_of_models, styles_stage
 from medpriv.dpsgd.schedules import make_schedule
 from medpriv.privacy.budget import FixedPlan
-from medpriv.privacy.ledger import Position
 from medpriv.privacy.statement import Statement
+from medpriv.privacy.tables import Position
 from medpriv.protocol.messages import STATEMENT_BYTES
 from medpriv.protocol.pooled import MODEL, MODEL_REQUEST, ModelAnswer, ModelRequest, weights_in
 from medpriv.protocol.wire import Message, pack

@@ -36,6 +36,7 @@ class Probe(Method):
             delta=recipe.delta,
             trust=recipe.trust,
             parties=self.brief.parties,
+            inherited=self.brief.inherited,
         )
 
     def preview(self) -> Preview:
@@ -61,7 +62,7 @@ class Probe(Method):
         _ = workshop.prior  # Public work goes first, so that its failure costs nothing.
         packed = pack(PROBE, request, workshop.tensors)
         answers = collect_votes(brief.link, request, packed, brief.sizes)
-        ledger = brief.aggregator.open() if request.trust == "aggregator" else None
+        ledger = brief.aggregator if request.trust == "aggregator" else None
         consensus = merge_answers(request, answers, ledger)
         return Product(self._head(consensus), consensus.statement, self._styles(consensus, answers))
 

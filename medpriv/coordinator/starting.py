@@ -1,23 +1,21 @@
 """Weights that a network starts from, and what is known of where they came from."""
 
-import hashlib
-import math
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from medpriv._errors import MedprivError
-from medpriv._files import read_json
-from medpriv._spec import Positive, Spec
-from medpriv.privacy.statement import Origin
-from medpriv.segmentation.model import ModelSpec, read_model_json
+from medpriv._files import file_sha256, read_json
+from medpriv.privacy.provenance import Origin, Provenance, distinct, weight_marks
+from medpriv.privacy.register import Register
+from medpriv.segmentation.model import ModelSpec, provenance_of, read_model_json
 from medpriv.segmentation.settings import NetworkSpec
 from medpriv.volumes.scans import Task
 
@@ -27,28 +25,20 @@ _WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net"
 _UNTELLING = ("model", "models", "release", "weights.safetensors", "model.pt")
 
 
-class _Guarantee(Spec):
-    """What a model's folder repeats of its statement."""
-
-    private: bool
-    epsilon: Positive | None
-    delta: Positive | None
-
-
 @dataclass(frozen=True)
 class StartingWeights:
     """A file of weights. Nothing in it is run."""
 
     file: Path
-    origin: Origin
+    #: One for each study that made a part of them, or one if they are not medpriv's.
+    origins: list[Origin]
     tensors: Mapping[str, torch.Tensor]
-    #: Whether medpriv trained them without noise.
-    is_not_private: bool
+    made_by: list[Provenance]
     #: Known for a model folder.
     spec: ModelSpec | None
 
     @classmethod
-    def read(cls, path: Path, of: Literal["model", "teachers"]) -> Self:
+    def read(cls, path: Path, of: Literal["model", "teachers"], register: Register) -> Self:
         places = [path, *(base / name for base in (path, path / "release") for name in _PLACES)]
         if not (file := next((place.absolute() for place in places if place.is_file()), None)):
             raise MedprivError(
@@ -58,15 +48,18 @@ class StartingWeights:
         around = [*file.parents, *file.resolve().parents]
         if any((up / mark).is_file() for up in around for mark in ("run.json", "site.json")):
             raise MedprivError(f"{file}: this lies in a private folder. Start from a release.")
-        spec, stated = _strictest(file)
-        with file.open("rb") as stream:
-            sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
-        cost = (stated.epsilon, stated.delta) if stated and stated.private else ()
+        sha256 = file_sha256(file)
         name = next(
             part for part in reversed(Path(os.path.normpath(file)).parts) if part not in _UNTELLING
         )
-        origin = Origin(of, name, sha256, *cost)
-        return cls(file, origin, _tensors(file), bool(stated and not stated.private), spec)
+        (tensors, carried), (spec, stated) = _tensors(file), _described(file)
+        made_by = distinct([*stated, *carried, *register.recognise(weight_marks(tensors.values()))])
+        origins = [each.origin(of, name, sha256) for each in made_by] or [Origin(of, name, sha256)]
+        return cls(file, origins, tensors, made_by, spec)
+
+    @property
+    def origin(self) -> Origin:
+        return self.origins[0]
 
     def load_into(self, network: torch.nn.Module, spec: NetworkSpec, task: Task) -> list[str]:
         """Copy in the weights that fit. Return notes on what did not."""
@@ -104,36 +97,36 @@ class StartingWeights:
         return notes
 
 
-def _strictest(file: Path) -> tuple[ModelSpec | None, _Guarantee | None]:
+def stated_beside(folders: Iterable[Path]) -> list[Provenance]:
+    """Read what a model folder, a release or an exported bundle says of itself."""
+    found = []
+    for folder in folders:
+        if (folder / "model.json").is_file():
+            found.append(provenance_of(folder))
+        elif (path := folder / "privacy.json").is_file():
+            found.append(Provenance.stated_in(read_json(path, version=1), path))
+    return found
+
+
+def _described(file: Path) -> tuple[ModelSpec | None, list[Provenance]]:
     """Look beside the file, beside what it links to, and in a bundle's top folder."""
-    homes = [file.parent, file.resolve().parent]
-    homes += [home.parent for home in homes if home.name == "models"]
-    found = [(spec, stated) for spec, stated in map(_described, homes) if stated]
-    costs = [stated.epsilon or 0 if stated.private else math.inf for _, stated in found]
-    return found[costs.index(max(costs))] if found else (None, None)
-
-
-def _described(home: Path) -> tuple[ModelSpec | None, _Guarantee | None]:
-    """Read what a model folder, a callback's release or an exported bundle says of its weights."""
-    content: Any
-    if (path := home / "model.json").is_file():
+    homes, spec = [file.parent, file.resolve().parent], None
+    for path in (home / "model.json" for home in homes if (home / "model.json").is_file()):
         content = read_model_json(path)
         fields = {key: content[key] for key in ModelSpec.model_fields if key in content}
-        spec, content = ModelSpec.checked(fields, str(path)), content["privacy"]
-    elif (path := home / "privacy.json").is_file():
-        spec, content = None, read_json(path, version=1)
-    else:
-        return None, None
-    stated = _Guarantee.checked({k: content.get(k) for k in _Guarantee.model_fields}, str(path))
-    if stated.private and not (stated.epsilon and stated.delta):
-        raise MedprivError(f"{path}: it is marked private, but states no epsilon and delta.")
-    return spec, stated
+        spec = ModelSpec.checked(fields, str(path))
+    return spec, stated_beside([*homes, *(home.parent for home in homes if home.name == "models")])
 
 
-def _tensors(file: Path) -> dict[str, torch.Tensor]:
+def _tensors(file: Path) -> tuple[dict[str, torch.Tensor], list[Provenance]]:
+    """Return the weights, and what the file itself says of their making."""
+    content: Any
     try:
-        is_safetensors = ".safetensors" in (file.suffix, file.resolve().suffix)
-        content = load_file(file) if is_safetensors else torch.load(file, "cpu", weights_only=True)
+        if ".safetensors" in (file.suffix, file.resolve().suffix):
+            with safe_open(file, "pt") as opened:
+                content, carried = load_file(file), Provenance.in_metadata(opened.metadata(), file)
+        else:
+            content, carried = torch.load(file, "cpu", weights_only=True), []
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError) as error:
         raise MedprivError(
             f"{file}: this is damaged, or holds more than weights. Save only the state_dict."
@@ -146,4 +139,4 @@ def _tensors(file: Path) -> dict[str, torch.Tensor]:
         raise MedprivError(f"{file}: this holds no state_dict.")
     if not all(tensor.isfinite().all() for tensor in content.values()):
         raise MedprivError(f"{file}: some of its weights are not finite.")
-    return {str(name): tensor for name, tensor in content.items()}
+    return {str(name): tensor for name, tensor in content.items()}, carried

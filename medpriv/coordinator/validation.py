@@ -53,6 +53,7 @@ class Validation(Method):
             delta=self.recipe.delta,
             trust=self.recipe.trust,
             parties=self.brief.parties,
+            inherited=self.brief.inherited,
         )
 
     def preview(self) -> Preview:
@@ -82,7 +83,7 @@ class Validation(Method):
         brief, request = self.brief, self.request
         packed = request.pack(list(self.models.values()))
         answers = collect_votes(brief.link, request, packed, brief.sizes)
-        ledger = brief.aggregator.open() if request.trust == "aggregator" else None
+        ledger = brief.aggregator if request.trust == "aggregator" else None
         consensus = merge_answers(request, answers, ledger)
         scores = noisy_scores(request, consensus, {n: m.digest() for n, m in self.models.items()})
         content = {"format": FORMAT, **scores[0].to_json(), "models": [s.to_json() for s in scores]}

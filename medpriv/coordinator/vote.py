@@ -180,7 +180,7 @@ class Vote(Method):
         images = (brief.public[index].scan.image() for index in self.chosen)
         packed = request.pack(codec, () if request.originals else images, self.start)
         answers = collect_votes(brief.link, request, packed, brief.sizes)
-        ledger = brief.aggregator.open() if request.trust == "aggregator" else None
+        ledger = brief.aggregator if request.trust == "aggregator" else None
         consensus = merge_answers(request, answers, ledger)
         names = tuple(brief.label_names[index].as_posix() for index in self.chosen)
         code = codec.settings.kind, codec.sha256()

@@ -1,9 +1,10 @@
 """Patient IDs, given as a sequence or read from each item."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from medpriv._errors import MedprivError
+from medpriv.privacy.people import Person
 
 #: A key of each dataset item, or a function of it.
 IdReader = str | int | Callable[[Any], Any]
@@ -11,10 +12,22 @@ IdReader = str | int | Callable[[Any], Any]
 PatientIds = list[Hashable] | IdReader
 
 
+class Withheld(NamedTuple):
+    """Stands for an ID where the ID itself must not be saved."""
+
+    mark: str
+
+
+def person_of(patient: Hashable, cohort: str) -> Person:
+    if isinstance(patient, Withheld):
+        return Person("a patient", (patient.mark,), cohort)
+    return Person.of(str(patient), cohort)
+
+
 def parse_ids(given: Iterable[Any] | IdReader) -> PatientIds:
     if isinstance(given, str | int) or callable(given):
         return given
-    if isinstance(given, bytes | dict | set):
+    if given is None or isinstance(given, bytes | dict | set):
         raise MedprivError(
             "patient_ids must be a sequence with one ID per dataset item, or a key or function "
             "of each item."

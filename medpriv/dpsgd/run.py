@@ -12,11 +12,12 @@ from medpriv.dpsgd.lots import Lots
 from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.schedules import Schedule
 from medpriv.dpsgd.seeding import global_streams_kept
+from medpriv.privacy.account import Account
 from medpriv.privacy.events import Event
-from medpriv.privacy.ledger import Account, Position
 from medpriv.privacy.mechanism import Bound, clipped_sum, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
+from medpriv.privacy.tables import Position
 
 
 class PrivateRun:

@@ -10,12 +10,19 @@ from scipy.optimize import brentq
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.settings import Plan
 from medpriv.privacy.accounting import calibrate
-from medpriv.privacy.budget import Budget, Filter, FixedPlan, Floats, GaussianFilter, RenyiFilter
+from medpriv.privacy.budget import (
+    ORDERS,
+    Budget,
+    Filter,
+    FixedPlan,
+    Floats,
+    GaussianFilter,
+    RenyiFilter,
+)
 from medpriv.privacy.events import Event
-from medpriv.privacy.ledger import Position
+from medpriv.privacy.tables import Position
 
 _GEOMETRIC_LEVELS = 12  # Tight accounting takes time for each level, so the noise falls in stairs.
-_ORDERS = tuple(sorted({round(order) for order in np.geomspace(2, 4096, 80)}))
 # Candidates for log(last gradient norm / first gradient norm), and the belief before any step.
 _TRENDS = np.linspace(math.log(1 / 3), math.log(1.5), 31)
 _TREND_PRIOR = -0.5 * ((_TRENDS - math.log(0.75)) / 0.3) ** 2
@@ -139,7 +146,7 @@ def make_schedule(plan: Plan) -> Schedule:
 @lru_cache(maxsize=16)
 def _best_filter(epsilon: float, delta: float, rate: float, steps: int) -> Filter:
     """Pick, from public numbers, the filter that allows the least constant noise."""
-    orders = (RenyiFilter(epsilon, delta, order) for order in _ORDERS if rate < 1)
+    orders = (RenyiFilter(epsilon, delta, order) for order in ORDERS if rate < 1)
     filters: list[Filter] = [GaussianFilter(epsilon, delta), *(f for f in orders if f.limit > 0)]
     return min(filters, key=lambda budget: _scale_to_spend(budget, rate, np.ones(1), 1 / steps))
 

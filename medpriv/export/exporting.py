@@ -61,8 +61,13 @@ def read_statement(source: Path) -> dict[str, Any]:
     beside = _release_of(source) / "privacy.json"
     if not beside.is_file():
         return {"format": 1} | dict(own)
-    whole = {"format": 1} | read_json(beside, version=1)
-    if any(whole.get(key) != own[key] for key in ("private", "epsilon", "delta")):
+    whole: dict[str, Any] = {"format": 1} | read_json(beside, version=1)
+    # A model repeats the figures of its training patients. Validation patients may have spent more.
+    trained = dict(whole)
+    if own["private"] and "validation" in whole:
+        for key in ("epsilon", "delta"):
+            trained[key] = max((site.get(key, 0) for site in whole["sites"].values()), default=0)
+    if any(trained.get(key) != own[key] for key in ("private", "epsilon", "delta")):
         raise MedprivError(
             f"{beside} states another guarantee than {source}. Put the model beside its own "
             "release's privacy.json, or in a folder without one."

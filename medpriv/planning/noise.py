@@ -9,7 +9,7 @@ from medpriv.dpsgd.schedules import Schedule, make_schedule
 from medpriv.ensemble.voting import noise_on_mean
 from medpriv.planning.outline import Outline
 from medpriv.privacy.budget import FixedPlan
-from medpriv.privacy.ledger import Position
+from medpriv.privacy.tables import Position
 from medpriv.protocol.probe import probe_plan
 
 

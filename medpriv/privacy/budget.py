@@ -21,6 +21,8 @@ from medpriv.privacy.events import AnyEvent, Event, PureEvent, same_mechanism
 Floats = NDArray[np.float64]
 Sampler = Literal["constrained", "coreset", "uniform"]
 _MARGIN = 0.999  # Keeps round-off, here or in a checker, on the safe side of the limit.
+#: The Rényi orders among which a filter chooses.
+ORDERS = tuple(sorted({round(order) for order in np.geomspace(2, 4096, 80)}))
 _ROUND_OFF = 1e-5  # How far noise calibrated on another machine may differ.
 
 
@@ -54,6 +56,14 @@ class FixedPlan:
     def admits(self, event: AnyEvent, released: int, used: float) -> bool:
         planned = self.after(released)
         return bool(planned and same_mechanism(planned, event) and event.count <= planned.count)
+
+    def mu_squared(self) -> float:
+        """Return what the whole budget costs a Gaussian-DP filter, which ignores sampling."""
+        return sum(event.count / event.noise_multiplier**2 for event in self.events)
+
+    def divergence(self, order: int) -> float:
+        """Return what the whole budget costs a Rényi filter of this order."""
+        return sum(event_divergence(event, order) for event in self.events)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +114,12 @@ class _Filter:
     def admits(self, event: AnyEvent, released: int, used: float) -> bool:
         return isinstance(event, Event) and used + self.share(event) <= 1
 
+    def mu_squared(self) -> float:
+        return math.inf
+
+    def divergence(self, order: int) -> float:
+        return order * self.mu_squared() / 2
+
 
 @dataclass(frozen=True)
 class GaussianFilter(_Filter):
@@ -117,6 +133,9 @@ class GaussianFilter(_Filter):
 
     def shares(self, sampling_rate: float, multipliers: Floats) -> Floats:
         return multipliers**-2.0 / self.limit
+
+    def mu_squared(self) -> float:
+        return self.limit
 
 
 @dataclass(frozen=True)
@@ -138,14 +157,16 @@ class RenyiFilter(_Filter):
             raise BudgetError(f"Rényi order {self.order} cannot give epsilon {self.epsilon:g}.")
 
     def shares(self, sampling_rate: float, multipliers: Floats) -> Floats:
-        if sampling_rate == 1:
-            return self.order / (2 * multipliers**2) / self.limit
-        # The sampled Gaussian's moment is 1 + E[expm1(k(k-1)/2z²)] for binomial k. The 1 is added
-        # last, so that tiny costs are not rounded away.
-        log_chances, pairs = _binomial_terms(self.order, sampling_rate)
-        exponents = pairs / multipliers[:, None] ** 2
-        terms = log_chances + exponents + np.log(-np.expm1(-exponents))
-        return np.logaddexp(0, np.logaddexp.reduce(terms, axis=1)) / (self.order - 1) / self.limit
+        return _divergences(self.order, sampling_rate, multipliers) / self.limit
+
+    def divergence(self, order: int) -> float:
+        """At a lower order it is smaller in proportion, which ``is_proportional`` verifies."""
+        return self.limit * order / self.order if order <= self.order else math.inf
+
+    def is_proportional(self, event: AnyEvent, order: int) -> bool:
+        assert isinstance(event, Event)
+        own = event_divergence(event, self.order) / self.order
+        return order > self.order or event_divergence(event, order) / order <= own * (1 + 1e-9)
 
 
 @dataclass(frozen=True)
@@ -203,6 +224,13 @@ class PurePlan:
     def admits(self, event: AnyEvent, released: int, used: float) -> bool:
         return released < 2 * self.iterations and event == self.pair[released % 2]
 
+    def mu_squared(self) -> float:
+        return math.inf
+
+    def divergence(self, order: int) -> float:
+        """Bun and Steinke, arXiv:1605.02065, proposition 1.4."""
+        return min(self.epsilon, order * self.epsilon**2 / 2)
+
 
 @dataclass(frozen=True)
 class EarlierRelease(_Filter):
@@ -212,6 +240,18 @@ class EarlierRelease(_Filter):
 
     def admits(self, event: AnyEvent, released: int, used: float) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class Exposure(EarlierRelease):
+    """Patients were made public, or were learned from without noise. No later run protects them."""
+
+    epsilon: float = math.inf
+    delta: float = 1.0
+    accounting: Literal["exposure"] = "exposure"  # type: ignore[assignment]
+
+    def verify(self) -> None:
+        """There is no guarantee to check."""
 
 
 Filter = GaussianFilter | RenyiFilter
@@ -240,6 +280,22 @@ def continues(budget: Budget, first: Budget) -> bool:
     return plan_epsilon(tuple(least), first.delta) <= first.epsilon
 
 
+def event_divergence(event: Event, order: int) -> float:
+    multipliers = np.array([event.noise_multiplier])
+    return event.count * float(_divergences(order, event.sampling_rate, multipliers)[0])
+
+
+def _divergences(order: int, sampling_rate: float, multipliers: Floats) -> Floats:
+    if sampling_rate == 1:
+        return order / (2 * multipliers**2)
+    # The sampled Gaussian's moment is 1 + E[expm1(k(k-1)/2z²)] for binomial k. The 1 is added
+    # last, so that tiny costs are not rounded away.
+    log_chances, pairs = _binomial_terms(order, sampling_rate)
+    exponents = pairs / multipliers[:, None] ** 2
+    terms = log_chances + exponents + np.log(-np.expm1(-exponents))
+    return np.logaddexp(0, np.logaddexp.reduce(terms, axis=1)) / (order - 1)
+
+
 @lru_cache(maxsize=8)
 def _binomial_terms(order: int, rate: float) -> tuple[Floats, Floats]:
     k = np.arange(2.0, order + 1)
@@ -262,4 +318,6 @@ def budget_from_dict(content: dict[str, Any]) -> Budget:
             return PurePlan(**content)
         case "earlier_release":
             return EarlierRelease(**content)
+        case "exposure":
+            return Exposure()
     raise MedprivError(f"Accounting '{content['accounting']}' is unknown here. Upgrade medpriv.")

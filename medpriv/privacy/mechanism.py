@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load, save
 
+from medpriv.privacy.account import Account
 from medpriv.privacy.events import AnyEvent, PureEvent
-from medpriv.privacy.ledger import Account
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import LEAST_NOISE, STEPS_IN_RADIUS, Share
+from medpriv.privacy.tables import Answer
 
 _SHORTEST_NORMALISED = 1e-6
 _BLOCK = 1024
@@ -96,8 +97,8 @@ def noisy_sum(
     With ``share`` the sums are masked whole numbers, with only this site's share of the noise.
     ``event`` then describes the noise that the honest sites add together.
     """
-    if remember and (stored := account.stored_answer()) is not None:
-        return decode_answer(stored)
+    if remember and (stored := account.stored_answer(event.count)) is not None:
+        return decode_answer(stored.values)
     pure = isinstance(event, PureEvent)
     shape = (rows if pure else event.count, size)
     deviation = event.noise_multiplier * bound.sensitivity
@@ -118,9 +119,9 @@ def noisy_sum(
             noisy[:, size].mul_(deviation / math.sqrt(norm_share)).add_(total.norm(dim=1))
         # The lowest bits of floating-point noise can reveal what it was added to. This drops them.
         noisy = noisy.float()
-    answer = encode_answer(noisy) if remember else None
+    answer = Answer("", encode_answer(noisy)) if remember else None
     stored = account.charge(event, secure=randomness.secure, answer=answer)
-    return noisy if stored is None else decode_answer(stored)
+    return noisy if stored is None else decode_answer(stored.values)
 
 
 class _CompensatedSum:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from types import MappingProxyType
@@ -11,33 +11,38 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from medpriv._spec import explain
-from medpriv.privacy.budget import EarlierRelease, FixedPlan, SharedPlan
+from medpriv.privacy.budget import FixedPlan
 from medpriv.privacy.events import AnyEvent, Event
-from medpriv.privacy.records import Run, total
+from medpriv.privacy.lifetime import Entry, History
+from medpriv.privacy.provenance import Origin, Provenance
+from medpriv.privacy.tables import Run
 
 FORMAT = 1
 #: Who adds the noise, from the least trust to the most: each site all of it, each site a share of
 #: it, or one aggregator who sees the raw sums.
 Trust = Literal["site", "secure_sum", "aggregator"]
+_RANK = get_args(Trust).index
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_EXACT = 1 - 1e-12  # Allows for the round-off of a sum.
 _RUN_KEYS = {"purpose", "epsilon", "delta", "accounting", "events", "planned"}
 _COLLUSION_KEYS = ("epsilon_if_one_more_colludes", "epsilon_if_all_others_collude")
-_SITE_KEYS = ("patients", "private", "epsilon", "delta", "bytes_sent", "rounds", *_COLLUSION_KEYS)
+_SITE_KEYS = (
+    *("patients", "private", "epsilon", "delta", "bytes_sent", "rounds", *_COLLUSION_KEYS),
+    *("most_trust", "fewest_colluders", "set_aside"),
+)
 _LIMITS = (
-    "Sites are assumed to hold different people. A person filed at two sites, or under two IDs, "
-    "is protected less.",
+    "Sites are assumed to hold different people. On one machine, a person is known by their ID, "
+    "their DICOM PatientID and their scans. Someone who is filed twice with none of these in "
+    "common, or at two hospitals, is protected less.",
     "The guarantee compares a patient's data with an empty record. Swapping one patient for "
     "another costs more.",
     "The number of patients at each site is public.",
     "Whether a site's files pass their checks is not protected.",
     "Only patients in the {} are protected. Public scans and published {} are not.",
-    "Settings that were chosen by trying them on these patients are covered only if every try "
-    "was charged to the same ledgers.",
+    "Runs outside medpriv are not counted, nor are those in ledgers that this machine never saw.",
 )
 _AGGREGATOR_LIMIT = (
     "One aggregator was trusted: it saw each site's votes without noise. Messages to it are not "
-    "covered, and it was trusted to add noise to them only once."
+    "covered."
 )
 _SECURE_SUM_LIMIT = (
     "The sites added the noise in shares. The guarantee trusts that, besides the coordinator, at "
@@ -45,9 +50,8 @@ _SECURE_SUM_LIMIT = (
     "most {:g}. If all but a patient's own site did, it is at most {:g}."
 )
 _TIMING_LIMIT = (
-    "The coordinator sees whether and when each site answers. A site hides how long a training "
-    "round took only if it needs less than its round_seconds; other timings are not protected. "
-    "Nor is whether a site's scans fit its limits on memory, disk and time."
+    "The coordinator sees whether and when each site answers. A site that answers on its own does "
+    "so at times that follow from public numbers, unless the work takes longer than it allowed."
 )
 _BACKBONE_KEYS = ("name", "sha256", "whitening_sha256")
 _BACKBONE_LIMIT = (
@@ -72,21 +76,18 @@ class Purpose(StrEnum):
     FEDERATED = "Federated training"
     DPSGD = "DP-SGD"
     POOLED_DPSGD = "Pooled DP-SGD"
-    DPSGD_WITHOUT_IDS = "DP-SGD, assuming one item per patient"
     PROBE = "Probe"
     AGGREGATED_PROBE = "Probe through an aggregator"
     KMEANS = "Private k-means"
     VALIDATION = "Validation"
     AGGREGATED_VALIDATION = "Validation through an aggregator"
     START = "Starting weights from an earlier release"
+    PUBLIC = "Taken as public"
+    NO_NOISE = "Training without noise"
 
 
 #: The runs whose sums leave a site without noise.
 RAW_PURPOSES = (Purpose.AGGREGATED_VOTE, Purpose.AGGREGATED_PROBE, Purpose.AGGREGATED_VALIDATION)
-
-
-def is_validation(purpose: str) -> bool:
-    return purpose in (Purpose.VALIDATION, Purpose.AGGREGATED_VALIDATION)
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ class RunStatement:
 
     @classmethod
     def of(cls, run: Run) -> Self:
+        if isinstance(run.budget, FixedPlan) and not run.events:  # Its charges are elsewhere.
+            run = replace(run, events=run.budget.events)
         described = cls(**_run_fields(vars(run.budget) | {"events": run.events}))
         if isinstance(run.budget, FixedPlan) and run.budget.after(sum(e.count for e in run.events)):
             described = replace(described, planned=run.budget.events)
@@ -128,24 +131,22 @@ class RunStatement:
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Weights or masks from which the model or the teachers started."""
+class SetAside:
+    """A run that is not counted, because an operator said that it never left the hospital."""
 
-    of: Literal["model", "teachers"]
-    name: str
-    sha256: str
-    #: What they have cost, if they are an earlier private release.
-    epsilon: float | None = None
-    delta: float | None = None
+    run: str
+    purpose: str
+    by: str
+    date: str
+
+    @classmethod
+    def of(cls, run: Run, note: Mapping[str, Any]) -> Self:
+        return cls(run.study, run.purpose, note["by"], note["date"][:10])
 
     def limit(self) -> str:
-        start = f"The {self.of} started from {self.name} (SHA-256 {self.sha256})."
-        if self.epsilon is None:
-            return f"{start} That was taken to be public, and the people in it are not covered."
         return (
-            f"{start} That earlier release's epsilon {self.epsilon:g} and delta {self.delta:g} are "
-            "included. Its own statement's limits, and whom it trusted, apply here too. Anyone "
-            "whom it took to be public is not protected."
+            f"Run {self.run[:8]} ({self.purpose}) used some of these patients and is not counted. "
+            f"On {self.date}, {self.by} stated that nothing of it ever left the hospital."
         )
 
 
@@ -165,32 +166,44 @@ class SiteStatement:
     #: Set if any of the runs were secure sums.
     epsilon_if_one_more_colludes: _Amount | None = None
     epsilon_if_all_others_collude: _Amount | None = None
+    #: The figures are a lifetime cap's, whose filters admitted these runs.
+    is_cap: bool = False
+    #: Set if other patients' runs trusted more than those that are listed.
+    most_trust: Trust | None = None
+    fewest_colluders: int | None = None
+    set_aside: tuple[SetAside, ...] | None = None
 
     @classmethod
-    def of(cls, histories: Sequence[Sequence[Run]], patients: int) -> Self:
+    def of(
+        cls,
+        histories: Sequence[History],
+        patients: int,
+        charged: Callable[[Entry], Run] = lambda entry: entry.run,
+        insecure: Container[str] = (),
+        notes: Mapping[str, Mapping[str, Any]] = MappingProxyType({}),
+    ) -> Self:
         """List the runs of the patients who spent most, with whatever is worse for any others."""
-        runs = max(histories, key=lambda history: total(history, "epsilon"))
-        every = [run for history in histories for run in history]
-        # A reader learns who was trusted from the listed runs, so the most trusting is listed.
-        for kind in (_is_raw, _fewest_colluders):
-            if kind(worst := max(every, key=kind)) > max(map(kind, runs)):
-                runs = [worst, *runs]
-        delta = max(total(history, "delta") for history in (runs, *histories))
-        listed = tuple(map(RunStatement.of, runs))
+        worst = max(histories, key=lambda history: history.spent)
+        delta = max(history.spent.delta for history in histories)
+        listed = tuple(RunStatement.of(charged(entry)) for entry in worst.entries)
         if len(listed) == 1:  # In privacy.json, a site and its only run share one delta.
             listed = (replace(listed[0], delta=delta),)
-        private = all(run.secure for run in every)
-        site = cls(patients, private, total(runs, "epsilon"), delta, trust_in(listed), listed)
-        if not any(isinstance(run.budget, SharedPlan) for run in every):
-            return site
-        worst_cases: dict[str, Any] = {
-            key: max(
-                math.fsum(getattr(run.budget, key, run.budget.epsilon) for run in history)
-                for history in (runs, *histories)
-            )
-            for key in _COLLUSION_KEYS
+        every = {entry.run.id: entry.run for entry in set().union(*(h.entries for h in histories))}
+        others = list(map(RunStatement.of, every.values()))
+        aside = {e.run.study: e.run for history in histories for e in history.set_aside}
+        own: dict[str, Any] = {
+            "most_trust": trust_in(others) if trust_in(others) != trust_in(listed) else None,
+            "fewest_colluders": _fewest(others) if _fewest(others) != _fewest(listed) else None,
+            "set_aside": tuple(SetAside.of(aside[s], notes[s]) for s in sorted(aside)) or None,
         }
-        return replace(site, **worst_cases)
+        for key in _COLLUSION_KEYS if _fewest(others) is not None else ():
+            own[key] = max(
+                math.fsum(getattr(e.run.budget, key, e.run.budget.epsilon) for e in h.entries)
+                for h in histories
+            )
+        private = all(run.secure and name not in insecure for name, run in every.items())
+        figures = worst.spent.epsilon, delta, trust_in(others)
+        return cls(patients, private, *figures, listed, is_cap=worst.spent.is_cap, **own)
 
     @classmethod
     def from_json(cls, content: Any) -> "SiteStatement":
@@ -198,7 +211,8 @@ class SiteStatement:
         try:
             runs = [_run_fields(run) for run in content.get("runs", [content])]
             fields = {key: content[key] for key in _SITE_KEYS if key in content}
-            text = json.dumps(fields | {"trust": "site", "runs": runs})
+            is_cap = content.get("accounting") == "cap"
+            text = json.dumps(fields | {"trust": "site", "runs": runs, "is_cap": is_cap})
             site = _SITE_READER.validate_json(text, strict=True)
         except ValidationError as error:
             raise ValueError(explain(error)) from None
@@ -209,17 +223,7 @@ class SiteStatement:
             raise ValueError("the statement's parts do not agree")
         if any(event.count > 10**9 for event in site.events):
             raise ValueError("an event's count is too large")
-        return replace(site, trust=trust_in(site.runs))
-
-    def including(self, earlier: EarlierRelease, epsilon: float, delta: float) -> "SiteStatement":
-        """Add an earlier release, unless the ledger shows that much beside the run's own budget."""
-        least = (epsilon + earlier.epsilon) * _EXACT, (delta + earlier.delta) * _EXACT
-        if self.epsilon >= least[0] and self.delta >= least[1]:
-            return self
-        run = RunStatement(earlier.epsilon, earlier.delta, (), Purpose.START, earlier.accounting)
-        known = (key for key in ("epsilon", *_COLLUSION_KEYS) if getattr(self, key) is not None)
-        raised = {key: getattr(self, key) + earlier.epsilon for key in known}
-        return replace(self, delta=self.delta + earlier.delta, runs=(run, *self.runs), **raised)
+        return replace(site, trust=max(trust_in(site.runs), site.most_trust or "site", key=_RANK))
 
     @property
     def events(self) -> tuple[AnyEvent, ...]:
@@ -228,11 +232,14 @@ class SiteStatement:
     def to_json(self) -> dict[str, Any]:
         if math.isinf(self.epsilon):
             return {"patients": self.patients}
-        own = _without_none({key: getattr(self, key) for key in _SITE_KEYS})
+        own = _without_none(
+            {k: v for k, v in asdict(replace(self, runs=())).items() if k in _SITE_KEYS}
+        )
         runs = [run.to_json() for run in self.runs]
         if len(runs) == 1:
             return runs[0] | own
-        return own | {"accounting": "sum", "events": list(map(asdict, self.events)), "runs": runs}
+        rule = "cap" if self.is_cap else "sum"
+        return own | {"accounting": rule, "events": list(map(asdict, self.events)), "runs": runs}
 
 
 _SITE_READER = TypeAdapter(SiteStatement)
@@ -256,7 +263,11 @@ class Statement:
     voted_on: tuple[str, ...] | None = None
     #: Whether the aggregator's noise was seeded.
     insecure_noise: bool = False
-    one_item_per_patient_assumed: bool | None = None
+    #: The study's id, unless it had no patients, and its own epsilon and delta.
+    study: str | None = None
+    run_budget: tuple[float, float] | None = None
+    #: False if nothing that the patients gave stood out from the noise.
+    taught: bool = True
     #: What each site's validation patients have spent. ``sites`` is about its training patients.
     validation: Mapping[str, SiteStatement] = field(default_factory=dict)
     origins: tuple[Origin, ...] = ()
@@ -297,11 +308,20 @@ class Statement:
     @property
     def collusion(self) -> dict[str, float] | None:
         """For secure sums: the colluders allowed for, and the epsilon that is left with more."""
-        allowed = [r.colluders for s in self.groups for r in s.runs if r.colluders is not None]
+        fewest = (n for site in self.groups for n in (_fewest(site.runs), site.fewest_colluders))
+        allowed = [count for count in fewest if count is not None]
         if not allowed or math.isinf(self.epsilon):
             return None
         left = {k: max(getattr(s, k) or s.epsilon for s in self.groups) for k in _COLLUSION_KEYS}
         return {"colluders": min(allowed), **left}
+
+    @property
+    def provenance(self) -> Provenance:
+        figures = {"epsilon": self.epsilon, "delta": self.delta} if self.private else {}
+        includes = sorted({study for origin in self.origins for study in origin.studies or ()})
+        return Provenance(
+            private=self.private, study=self.study or "", includes=includes, **figures
+        )
 
     def trust_limits(self) -> list[str]:
         """Say who, besides a patient's own site, had to be honest, and what was not checked."""
@@ -321,7 +341,9 @@ class Statement:
         timing = [_TIMING_LIMIT] if self.one_machine is False else []
         backbone = [_BACKBONE_LIMIT.format(*self.backbone)] if self.backbone else []
         origins = [origin.limit() for origin in self.origins]
-        return [*self.limits, *self.trust_limits(), *backbone, *origins, *usual, *timing]
+        aside = {run.run: run.limit() for site in self.groups for run in site.set_aside or ()}
+        own = [*self.limits, *aside.values(), *self.trust_limits()]
+        return [*own, *backbone, *origins, *usual, *timing]
 
     def sentence(self) -> str:
         if not self.private:
@@ -341,7 +363,18 @@ class Statement:
             "have learned had that patient's record been empty."
         )
         if any(len(site.runs) != 1 for site in self.groups):
-            sentence += " The figures include earlier runs charged to the same ledgers."
+            sentence += " The figures are the total of all the runs that these patients were in."
+            if self.run_budget:
+                sentence += " This run alone cost epsilon {:g} and delta {:g}.".format(
+                    *self.run_budget
+                )
+        if any(site.set_aside for site in self.groups):
+            sentence += " Runs that were said never to have left the hospital are not counted."
+        if not self.taught:
+            sentence += (
+                " The patients taught the model nothing: what they gave did not stand out from the "
+                "noise, so the model is the one that the study started with."
+            )
         if not self.sites:
             sentence += " It does not cover the patients on whom the models were trained."
         return " ".join([sentence, *self.trust_limits()])
@@ -352,6 +385,7 @@ class Statement:
             content |= {"epsilon": None, "delta": None}
         else:
             content |= {"epsilon": self.epsilon, "delta": self.delta, "trust": self.trust}
+            content |= dict(zip(("run_epsilon", "run_delta"), self.run_budget or (), strict=False))
         rest = {
             "sites": {name: site.to_json() for name, site in self.sites.items()},
             "validation": {name: site.to_json() for name, site in self.validation.items()} or None,
@@ -362,7 +396,9 @@ class Statement:
             "started_from": [_without_none(asdict(origin)) for origin in self.origins] or None,
             "outside_teachers": self.outside_teachers or None,
             "voted_on": self.voted_on,
-            "one_item_per_patient_assumed": self.one_item_per_patient_assumed,
+            "study": self.study,
+            "includes": self.provenance.includes or None,
+            "taught": self.taught if self.method else None,
             "method": self.method,
             "control": self.control if self.method else None,
             "one_machine": self.one_machine,
@@ -373,15 +409,11 @@ class Statement:
 
 def trust_in(parts: Iterable[RunStatement | SiteStatement]) -> Trust:
     """Return the most that any of these trusted."""
-    return max((part.trust for part in parts), key=get_args(Trust).index, default="site")
+    return max((part.trust for part in parts), key=_RANK, default="site")
 
 
-def _is_raw(run: Run) -> float:
-    return run.purpose in RAW_PURPOSES
-
-
-def _fewest_colluders(run: Run) -> float:
-    return -getattr(run.budget, "colluders", math.inf)
+def _fewest(runs: Iterable[RunStatement]) -> int | None:
+    return min((run.colluders for run in runs if run.colluders is not None), default=None)
 
 
 def _run_fields(content: Mapping[str, Any]) -> dict[str, Any]:

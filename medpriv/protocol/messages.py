@@ -1,14 +1,14 @@
 """What all requests and answers share. They are data, never code."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
 
 from medpriv._errors import MedprivError
-from medpriv._spec import Positive, Spec, digest
-from medpriv.privacy.budget import EarlierRelease, FixedPlan, SharedPlan
-from medpriv.privacy.statement import Origin, SiteStatement
+from medpriv._spec import Spec
+from medpriv.privacy.budget import FixedPlan, SharedPlan
+from medpriv.privacy.provenance import Inherited
+from medpriv.privacy.statement import SiteStatement
 from medpriv.segmentation.settings import FeatureSpec, NetworkSpec, TrainingSpec
 from medpriv.volumes.scans import Task
 
@@ -44,33 +44,6 @@ class Parties(Spec):
     @property
     def honest(self) -> int:
         return len(self.sites) - self.colluders
-
-
-class Inherited(Spec):
-    """What the earlier releases that a study starts from have cost, and a hash of their weights."""
-
-    sha256: str = Field(pattern="^[0-9a-f]{64}$")
-    epsilon: Positive
-    delta: Positive = Field(lt=1)
-
-    @classmethod
-    def of(cls, origins: Iterable[Origin]) -> Self | None:
-        """Nobody can tell from weights whom they saw, so their cost counts for every patient."""
-        if not (
-            costs := {o.sha256: (o.epsilon, o.delta) for o in origins if o.epsilon and o.delta}
-        ):
-            return None
-        epsilon, delta = (sum(cost[part] for cost in costs.values()) for part in (0, 1))
-        return cls(sha256=digest(sorted(costs)), epsilon=epsilon, delta=delta)
-
-    @property
-    def budget(self) -> EarlierRelease:
-        return EarlierRelease(self.epsilon, self.delta)
-
-    @property
-    def run(self) -> str:
-        """Its name in a ledger, which no request's own run can have."""
-        return f"start {self.digest()}"
 
 
 class Request(Spec):
@@ -139,5 +112,5 @@ class Declaration(Answer):
 
     def require(self, request: Request) -> None:
         self.require_request(request.digest())
-        if self.statement.epsilon < request.epsilon or self.statement.delta < request.delta:
+        if self.statement.epsilon < request.epsilon:
             raise MedprivError("it declares less than the request costs")

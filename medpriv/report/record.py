@@ -1,6 +1,5 @@
 """What identifies a release, so that a signed report can be matched with its files."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from medpriv import __version__
+from medpriv._files import file_sha256
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,6 @@ class Record:
     @classmethod
     def of(cls, folder: Path, name: str, purpose: str, sources: Mapping[str, str]) -> Self:
         """List every file in a release but its masks, which may be many."""
-        files = {}
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and not path.name.endswith(".nii.gz"):
-                with path.open("rb") as stream:
-                    own = hashlib.file_digest(stream, "sha256").hexdigest()
-                files[path.relative_to(folder).as_posix()] = own
+        paths = (p for p in sorted(folder.rglob("*")) if p.is_file() and p.suffix != ".gz")
+        files = {path.relative_to(folder).as_posix(): file_sha256(path) for path in paths}
         return cls(name, purpose, files, sources)

@@ -12,8 +12,8 @@ from pydantic import Field
 from medpriv._errors import MedprivError
 from medpriv._spec import Count, Positive, Spec
 from medpriv.clustering.inputs import to_numpy
+from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Floats, PurePlan, Sampler
-from medpriv.privacy.ledger import Account, LedgerBinding
 from medpriv.privacy.mechanism import Bound, Weighted, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.statement import Purpose, Statement

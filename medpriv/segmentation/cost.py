@@ -9,9 +9,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -20,7 +19,6 @@ from medpriv.segmentation.inference import windows_a_pass
 from medpriv.segmentation.network import kind_of
 from medpriv.segmentation.pace import measure_pace
 from medpriv.segmentation.settings import FeatureSpec, NetworkSpec, TrainingSpec
-from medpriv.volumes.geometry import Grid
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import stored_bytes
 
@@ -82,14 +80,6 @@ class ScanSizes:
     count: int
     shape: tuple[int, ...]
     extent_mm: tuple[float, ...]
-
-    @classmethod
-    def coarse(cls, grids: Sequence[Grid], patients: int) -> Self:
-        """Round up, because a refusal tells the coordinator that a limit was passed."""
-        exact = np.array([(g.ras_shape, g.ras_spacing) for g in grids]).cumprod(1)
-        shape, extent = (2 ** (np.ceil(2 * np.log2(np.max(exact, 0))) / 2)).tolist()
-        each = 2 ** math.ceil(math.log2(len(grids) / patients))
-        return cls(each * patients, tuple(map(round, shape)), tuple(extent))
 
     def working_shape(self, task: Task) -> list[float]:
         axes = zip(self.shape, self.extent_mm, task.spacing, strict=True)

@@ -13,12 +13,15 @@ from medpriv._errors import MedprivError
 from medpriv._files import write_atomically
 from medpriv._progress import Progress, no_progress
 from medpriv._threads import map_ahead
+from medpriv.privacy.provenance import Provenance
+from medpriv.privacy.register import standing_register
 from medpriv.segmentation.label_files import ScanToLabel
 from medpriv.segmentation.label_folder import SUFFIXES, claimed
 from medpriv.segmentation.model import Segmenter, scan_warnings
 from medpriv.volumes.formats import naming, read_volume
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import Array, Grid, align
+from medpriv.volumes.identities import telling_marks
 from medpriv.volumes.pictures import overlay
 from medpriv.volumes.preparing import prepare_image, resize
 from medpriv.volumes.scans import read_image
@@ -36,6 +39,7 @@ class Outcome:
     status: str = "labelled"
     millilitres: list[float] = field(default_factory=list)
     message: str = ""
+    marks: set[bytes] = field(default_factory=set)
 
     def warn(self, *warnings: str) -> None:
         self.message = " ".join(filter(None, (self.message, *warnings)))
@@ -63,6 +67,8 @@ class Labeller:
     overlays: bool = False
     #: A key of ``SUFFIXES``.
     format: str = "nifti"
+    #: The studies behind the model. Masks that are later taken as public bring their cost.
+    made_by: Sequence[Provenance] = ()
 
     def run(self, scans: Sequence[ScanToLabel], progress: Progress = no_progress) -> list[Outcome]:
         """Label every scan that can be read, and list them all in the folder's table."""
@@ -74,6 +80,9 @@ class Labeller:
                 outcomes.append(outcome)
                 progress("Labelling", len(outcomes), len(scans))
             self._write_table(outcomes)
+            for provenance in self.made_by:
+                marks = set().union(*(each.marks for each in outcomes))
+                standing_register().note_product(marks, provenance)
             written.update(each.scan.mask for each in outcomes if each.status == "labelled")
         return outcomes
 
@@ -126,6 +135,7 @@ class Labeller:
             if outcome.status != "kept":
                 self._write_mask(outcome.scan, labels, grid)
                 outcome.millilitres = self._millilitres(labels, grid)
+                outcome.marks = telling_marks(labels, grid) if self.made_by else set()
         return outcome
 
     def _write_mask(self, scan: ScanToLabel, labels: Array, grid: Grid) -> None:

@@ -15,8 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from medpriv._errors import MedprivError
-from medpriv._files import read_json, write_atomically, write_json
+from medpriv._files import file_sha256, read_json, write_atomically, write_json
 from medpriv._spec import Scale, Spec, digest, explain
+from medpriv.privacy.provenance import Provenance
 from medpriv.segmentation.backbone import load_backbone
 from medpriv.segmentation.features import Features
 from medpriv.segmentation.inference import largest_component, predict
@@ -122,6 +123,9 @@ class Segmenter(ABC):
         newer = {"snap", "features", "outline"} if is_plain else None
         settings = self.spec.model_dump(mode="json", exclude=newer)
         content = {"format": 1 if is_plain else FORMAT, **settings, "privacy": privacy}
+        content["made_by"] = {
+            key: statement[key] for key in ("study", "includes") if key in statement
+        }
         write_json(folder / "model.json", content | more)
 
 
@@ -146,7 +150,8 @@ class Model(Segmenter):
     def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
             raise MedprivError("Training diverged. Lower model.training.learning_rate.")
-        save_weights(self.network, folder / "weights.safetensors")
+        stated = Provenance.stated_in(statement, folder)
+        save_weights(self.network, folder / "weights.safetensors", stated.metadata())
         entry = kind_of(self.spec.network).describe(self.spec.network, self.spec.task)
         self._describe(folder, statement, **entry)
 
@@ -227,6 +232,19 @@ def read_model_json(path: Path) -> dict[str, Any]:
     if not isinstance(content.setdefault("privacy", {}), dict):
         raise MedprivError(f"{path}: the file is damaged (no valid privacy entry). Copy it again.")
     return content
+
+
+def provenance_of(folder: Path) -> Provenance:
+    content = read_model_json(path := folder / "model.json")
+    # An earlier release did not name its study, so the files' hashes stand for it.
+    own = content.get("made_by")
+    if own is None:
+        own = {
+            "study": digest(list(map(file_sha256, sorted(folder.rglob("weights.safetensors")))))[
+                :32
+            ]
+        }
+    return Provenance.stated_in(content["privacy"] | own, path)
 
 
 def load_model(folder: Path) -> Segmenter:

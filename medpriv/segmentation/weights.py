@@ -12,18 +12,25 @@ from medpriv._errors import MedprivError
 from medpriv._files import write_atomically
 
 
-def tensor_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+def tensor_bytes(
+    tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None
+) -> bytes:
     """A DynUNet lists each weight under two names, and safetensors takes only separate copies."""
     layout = torch.contiguous_format
-    return save({name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()})
+    return save(
+        {name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()},
+        metadata,
+    )
 
 
 def tensors_sha256(tensors: Mapping[str, torch.Tensor]) -> str:
     return hashlib.sha256(tensor_bytes(tensors)).hexdigest()
 
 
-def save_weights(network: torch.nn.Module, path: Path) -> None:
-    write_atomically(path, tensor_bytes(network.state_dict()))
+def save_weights(
+    network: torch.nn.Module, path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    write_atomically(path, tensor_bytes(network.state_dict(), metadata))
 
 
 def load_weights(network: torch.nn.Module, path: Path) -> None:

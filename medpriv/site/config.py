@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
-from medpriv._spec import Count, Place, Positive, Processes, Spec, within
+from medpriv._identities import Identities
+from medpriv._spec import Count, Millimetres, Place, Positive, Processes, Spec, within
 from medpriv._yaml import read_yaml
 from medpriv.segmentation.settings import Accelerator, Precision
 
@@ -31,6 +32,8 @@ class Policy(Spec):
     colluders: NonNegativeInt | None = None
     #: The fewest sites that a secure sum may have. By default, all on the roster.
     min_sites: Count | None = None
+    #: Answer without a roster, although anybody could then have written a request.
+    unsigned: bool = False
     #: For a signed request.
     max_age_days: Positive = 30.0
     #: Limits on the forecast of one request. The hours are those of one core.
@@ -53,7 +56,16 @@ class OwnPolicy(Policy):
     max_megabytes: Count = sys.maxsize
 
 
-class SiteConfig(Spec):
+class LargestScan(Spec):
+    """The sizes that a site's costs are forecast from. A scan beyond them is a fault."""
+
+    voxels: tuple[Count, Count, Count] = (512, 512, 192)
+    mm: tuple[Millimetres, Millimetres, Millimetres] = (400.0, 400.0, 400.0)
+    #: A patient may have more scans than this if they are smaller.
+    per_patient: Count = 2
+
+
+class SiteConfig(Identities):
     """A site's patients, ledger and policy."""
 
     name: str = Field(min_length=1)
@@ -61,8 +73,9 @@ class SiteConfig(Spec):
     #: Holds teachers, stored updates and the log. It never leaves the site.
     folder: Place = Path("private")
     ledger: Place
-    lifetime_epsilon: Positive
-    lifetime_delta: Positive = Field(lt=1)
+    lifetime_epsilon: Positive | None
+    lifetime_delta: Positive | None = Field(lt=1)
+    largest_scan: LargestScan = LargestScan()
     policy: Policy = Policy()
     #: An update leaves after a whole multiple of this, so that its timing hides the lot's size.
     round_seconds: Annotated[Positive, within(86_400)] = 2.0
@@ -93,3 +106,7 @@ class SiteConfig(Spec):
         names = (str(home / n) if (home / n).is_dir() else n for n in config.policy.backbones)
         policy = config.policy.model_copy(update={"backbones": tuple(names)})
         return config.model_copy(update={**places, "policy": policy})
+
+
+def is_site_config(content: Any) -> bool:
+    return isinstance(content, dict) and bool(content.keys() & {"name", "ledger"})

@@ -15,8 +15,8 @@ from medpriv.dpsgd.pure import PureObjective
 from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.schedules import Fixed
-from medpriv.privacy.ledger import Account, Run
-from medpriv.privacy.statement import Purpose, SiteStatement
+from medpriv.privacy.account import Account
+from medpriv.privacy.statement import Purpose
 from medpriv.protocol.federated import (
     ACCEPTANCE,
     PLAN,
@@ -125,13 +125,8 @@ class RoundTaker(Responder[TrainingPlan]):
         """Declare the whole plan now, for this site may not be there at the end."""
         _ = self._training  # What can fail goes first.
         self._account.reserve()
-        premises, own, planned = self.premises, self._account.run, self._schedule.budget.events
-
-        def as_declared(run: Run) -> Run:
-            secure = run.secure and premises.randomness.secure
-            return replace(run, events=planned, secure=secure) if run.id == own else run
-
-        histories = [list(map(as_declared, history.runs)) for history in self._account.histories()]
-        statement = SiteStatement.of(histories, len(premises.patients))
+        premises = self.premises
+        statement = self._account.statement(len(premises.patients))
+        statement = replace(statement, private=statement.private and premises.randomness.secure)
         answer = Declaration(request=self.request.digest(), site=premises.name, statement=statement)
         return pack(ACCEPTANCE, answer)

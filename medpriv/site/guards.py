@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from medpriv._errors import MedprivError
 from medpriv.volumes.formats import find_volumes, read_outlines, read_volume
 from medpriv.volumes.geometry import Grid
+from medpriv.volumes.identities import outline_mark
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, read_manifest
-from medpriv.volumes.scans import Task, read_image, voxel_hash
+from medpriv.volumes.scans import Task, read_image
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Protected:
         hashes = [(c.mask, outline) for c in public if c.mask for outline in _own_hashes(c, task)]
         self._require_not_theirs(hashes, task)
 
-    def _require_not_theirs(self, hashes: Iterable[tuple[Path, str | None]], task: Task) -> None:
+    def _require_not_theirs(self, hashes: Iterable[tuple[Path, bytes | None]], task: Task) -> None:
         owners = {outline: case for case in self.cases for outline in _own_hashes(case, task)}
         for path, outline in hashes:
             if outline and (owner := owners.get(outline)):
@@ -67,7 +66,7 @@ class Protected:
                 )
 
 
-def _own_hashes(case: Case, task: Task) -> list[str | None]:
+def _own_hashes(case: Case, task: Task) -> list[bytes | None]:
     """Named segments are filled on each sequence's grid, as a copy may have been made on any."""
     if not case.mask:
         return []
@@ -78,9 +77,5 @@ def _own_hashes(case: Case, task: Task) -> list[str | None]:
     return [_outline_hash(case.mask, replace(own, others=grids), task) for own in grids]
 
 
-def _outline_hash(path: Path, grid: Grid, task: Task) -> str | None:
-    """Recognise a mask that was renamed, reoriented, cropped or relabelled."""
-    if not (labels := task.read_mask_quietly(path, grid)[0]).any():
-        return None
-    box = tuple(slice(axis.min(), axis.max() + 1) for axis in np.nonzero(labels))
-    return voxel_hash(labels[box] > 0, grid)
+def _outline_hash(path: Path, grid: Grid, task: Task) -> bytes | None:
+    return outline_mark(task.read_mask_quietly(path, grid)[0], grid)

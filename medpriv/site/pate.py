@@ -12,7 +12,8 @@ from medpriv._errors import MedprivError
 from medpriv._files import write_atomically
 from medpriv._spec import digest
 from medpriv.ensemble.codecs.base import Codec
-from medpriv.privacy.ledger import MAX_ANSWER_BYTES, Account
+from medpriv.privacy.account import Account
+from medpriv.privacy.ledger import MAX_ANSWER_BYTES
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.pate import VOTE, VoteRequest, voted_shape
 from medpriv.protocol.sums import VoteAnswer

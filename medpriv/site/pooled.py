@@ -1,18 +1,25 @@
 """Training a whole model at one site, by DP-SGD or without privacy."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import LightningModule, Trainer
 
 from medpriv._errors import MedprivError
 from medpriv._spec import digest
-from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
-from medpriv.dpsgd.lightning.fit import BuiltIn
+from medpriv.dpsgd.cohort import Cohort, find_cohort
+from medpriv.dpsgd.gradients import Objective
+from medpriv.dpsgd.lightning.stepper import Stepper
+from medpriv.dpsgd.lightning.steps import Fit, PrivateSteps
+from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.schedules import make_schedule
 from medpriv.dpsgd.settings import Plan
-from medpriv.privacy.ledger import Account
+from medpriv.privacy.account import Account
+from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.statement import Purpose, SiteStatement
 from medpriv.protocol.pooled import MODEL, MODEL_REQUEST, ModelAnswer, ModelRequest, weights_in
 from medpriv.protocol.wire import Message, pack
@@ -24,6 +31,49 @@ from medpriv.site.config import Policy
 from medpriv.site.patches import patient_loader
 from medpriv.site.premises import Responder
 from medpriv.volumes.store import StoredScan
+
+
+@dataclass(eq=False)
+class _OwnSteps(PrivateSteps):
+    """Takes a study's private steps, going on from the ledger even without a checkpoint."""
+
+    plan: Plan
+    account: Account
+    objective: Callable[[], Objective]
+    checkpoint: Path
+
+    def _new_fit(self, trainer: Trainer, module: LightningModule) -> Fit:
+        return _OwnFit(self, trainer, module)
+
+
+class _OwnFit(Fit):
+    """The built-in networks and dataset keep no state, so they need no copies and no trial."""
+
+    def __init__(self, steps: _OwnSteps, trainer: Trainer, module: LightningModule) -> None:
+        super().__init__(trainer, module, validate=False)
+        self._own = steps
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        return find_cohort(self.takeover.their_loader(), None)
+
+    @property
+    def rate(self) -> float:
+        return self._own.plan.rate
+
+    @property
+    def rescue_checkpoint(self) -> Path:
+        return self._own.checkpoint
+
+    def open_run(self) -> PrivateRun:
+        schedule, account = make_schedule(self._own.plan), self._own.account
+        schedule.state |= self.saved.get("schedule", {})
+        self.ranks.from_first(lambda: account.require_at_least(self.steps_before))
+        first = None if self.ranks.rank else account
+        return PrivateRun(schedule, self.cohort, first, self.ranks, Randomness())
+
+    def new_stepper(self, run: PrivateRun) -> Stepper:
+        return Stepper(run, self._own.objective())
 
 
 class ModelTrainer(Responder[ModelRequest]):
@@ -71,34 +121,25 @@ class ModelTrainer(Responder[ModelRequest]):
         self, network: torch.nn.Module, scans: list[list[StoredScan]], plan: Plan
     ) -> SiteStatement:
         """Go on from what the ledger holds of the study."""
-        request, premises, run = self.request, self.premises, self.request.study
-        ledger = premises.ledger.open()
+        request, premises = self.request, self.premises
         module = training_module(request.training, network, request.task)
-        objective = premises.objective(module)
-        # What can fail went first, at no cost. The callback knows no IDs, so they are listed here.
-        listing = [premises.ledger] if premises.ledger.patients else premises.members
+        objective, budget = premises.objective(module), make_schedule(plan).budget
+        # What can fail went first, at no cost.
         purpose = Purpose.POOLED_DPSGD if premises.members else Purpose.DPSGD
-        accounts = [each.account(run, make_schedule(plan).budget, purpose) for each in listing]
-        for account in accounts:
-            account.reserve()
-        callback = DifferentialPrivacy(
-            **plan.settings.model_dump(), patient_ids=range(len(scans)), ledger=ledger.path
-        )
-        checkpoint = self._checkpoint("dpsgd", ledger.path.stem)
-        callback._options.built_in = BuiltIn(run, objective, checkpoint)
+        members = [each.account(request.study, budget, purpose) for each in premises.members]
+        account = premises.ledger.account(request.study, budget, Purpose.DPSGD)
+        for each in (*members, account):
+            each.reserve()
+        checkpoint = self._checkpoint("dpsgd", account.ledger.path.stem)
+        steps = _OwnSteps(plan, account, objective, checkpoint)
         loader = patient_loader(scans, request.network, request.training)
-        if not fit(module, loader, plan.steps, callbacks=[callback], **self._options(checkpoint)):
+        if not fit(module, loader, plan.steps, callbacks=[steps], **self._options(checkpoint)):
             raise MedprivError(
-                f"{ledger.path}: this run's budget is spent, but its checkpoint is lost. Restore "
-                "the checkpoint, or start a new run with --output."
+                f"{account.ledger.path}: this run's budget is spent, but its checkpoint is lost. "
+                "Restore the checkpoint, or start a new run with --output."
             )
-        (own,) = (charged for charged in ledger.runs() if charged.id == run)
-        histories = [
-            [*(earlier for earlier in history.runs if earlier.id != run), own]
-            for account in accounts
-            for history in account.histories()
-        ]
-        return SiteStatement.of(histories or [[own]], len(scans))
+        first, *others = members or [account]
+        return first.statement(len(scans), *others)
 
     def _checkpoint(self, method: str, *more: str) -> Path:
         name = digest([self.request.study, method, self.request.recipe, *more])[:16]

@@ -12,7 +12,7 @@ import torch
 from medpriv._errors import MedprivError
 from medpriv._progress import Progress, no_progress
 from medpriv.dpsgd.pure import PureObjective
-from medpriv.privacy.ledger import Account, LedgerBinding
+from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
 from medpriv.protocol.messages import Request, TrainingRequest

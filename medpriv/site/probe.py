@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from medpriv.privacy.ledger import Account
+from medpriv.privacy.account import Account
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.probe import PROBE, ProbeRequest
 from medpriv.protocol.wire import Message

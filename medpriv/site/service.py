@@ -13,12 +13,13 @@ from medpriv._files import exclusive_folder, read_json, write_json
 from medpriv._names import identity
 from medpriv._progress import Progress, no_progress
 from medpriv._scratch import claimed, scratch_of
+from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.accounting import check_target
-from medpriv.privacy.ledger import Account, Cap, LedgerBinding
+from medpriv.privacy.tables import Cap
 from medpriv.protocol.federated import PLAN, ROUND
 from medpriv.protocol.messages import Parties, Request
 from medpriv.protocol.roster import Party
-from medpriv.protocol.signatures import UNSIGNED_WARNING, without_signature
+from medpriv.protocol.signatures import without_signature
 from medpriv.protocol.wire import require_size, unpack
 from medpriv.segmentation.cost import Cost, ScanSizes
 from medpriv.site.config import SiteConfig
@@ -32,10 +33,6 @@ FORMAT = 1
 _SLOW_ROUND = (
     "Warning: a round took %.3g seconds, but round_seconds is %g, so its timing may show how many "
     "patients were sampled. Raise round_seconds."
-)
-_INHERITED = (
-    "This study starts from an earlier release, which cost epsilon %g. Unless the ledger already "
-    "shows that much, answering adds it too."
 )
 
 
@@ -59,8 +56,11 @@ class SiteService(Site):
         party = None
         if config.roster:
             party = Party.load(identity(config.name), config.keys, config.roster)
-        else:
-            logging.getLogger("medpriv").warning(UNSIGNED_WARNING)
+        elif not config.policy.unsigned:
+            raise MedprivError(
+                "This site answers only signed requests, and its config names no roster. See "
+                "medpriv keys --help, or set policy.unsigned: true to answer whoever asks."
+            )
         super().__init__(config.policy, self._open, party)
         self.config, self.progress = config, progress
 
@@ -78,7 +78,9 @@ class SiteService(Site):
     def ledger(self) -> LedgerBinding:
         """The site's folder remembers its ledger, so that a lost one is not quietly replaced."""
         config, note = self.config, self.config.folder / "site.json"
-        binding = LedgerBinding(config.ledger, Cap(config.lifetime_epsilon, config.lifetime_delta))
+        binding = LedgerBinding(
+            config.ledger, Cap.given(config.lifetime_epsilon, config.lifetime_delta)
+        )
         if not note.exists():
             write_json(note, {"format": FORMAT, "ledger": binding.open().id})
         return replace(binding, known_id=read_json(note, version=FORMAT)["ledger"])
@@ -87,7 +89,7 @@ class SiteService(Site):
         """Run every check, and spend nothing."""
         responder, message = self.admit(content)
         account = responder.quote(message)
-        paid = any(run.id == account.run for run in account.ledger.runs())
+        paid = account.is_begun()
         premises, parties = responder.premises, responder.request.parties
         assert premises.sizes is not None
         return Quote(account, len(premises.patients), paid, responder.cost(premises.sizes), parties)
@@ -99,9 +101,6 @@ class SiteService(Site):
             with suppress(MedprivError):  # Admitting it gives the cause.
                 kind = unpack(without_signature(content)).kind
             responder, message = self.admit(content)
-            if inherited := responder.request.inherited:
-                responder.quote(message)  # What would be refused must not be charged for.
-                responder.premises.ledger.include(inherited.run, inherited.budget)
             with responder.premises.workers:
                 return self.answer(responder, message, content)
         finally:
@@ -114,21 +113,21 @@ class SiteService(Site):
 
     def _open(self, request: Request) -> Premises:
         config, task = self.config, request.task
-        if request.delta > config.lifetime_delta:
+        if request.delta > (config.lifetime_delta or 1):
             raise MedprivError(f"its delta of {request.delta:g} is above the lifetime cap")
         manifest, split = read_manifest(config.cases, sequences=task.channels), request.split
         if not (patients := manifest.sites(split).get(config.name)):
             raise MedprivError(f"{config.cases}: no {split} row has the site {config.name}.")
+        check_target(request.epsilon, request.delta, len(patients))
+        largest = config.largest_scan
+        sizes = ScanSizes(largest.per_patient * len(patients), largest.voxels, largest.mm)
+        about = {"study": request.study, "site": config.name, "sent": True}
         # Both splits are checked, which finds one person's scan under two IDs.
         cases = [c for c in manifest.cases if c.site == config.name and c.split in PRIVATE_SPLITS]
-        survey = survey_cases(cases, len(task.channels), task, self.progress)
+        survey = survey_cases(cases, len(task.channels), task, self.progress, config)
         survey.require_sound().warn()
-        grids = [f.grid for f in survey.findings if f.grid and f.case.split == split]
-        check_target(request.epsilon, request.delta, len(patients))
-        ledger = replace(self.ledger, patients=patients.keys())
-        if request.inherited:
-            ledger.check_room_after(request.inherited.budget, request.epsilon, request.delta)
-            logging.getLogger("medpriv").warning(_INHERITED, request.inherited.epsilon)
+        people = [survey.people[patient] for patient in patients]
+        ledger = replace(self.ledger, patients=people, about=about, inherited=request.inherited)
         return Premises(
             config.name,
             patients,
@@ -144,5 +143,5 @@ class SiteService(Site):
             party=self.party,
             precision=config.precision,
             outside=config.teachers,
-            sizes=ScanSizes.coarse(grids, len(patients)),
+            sizes=sizes,
         )

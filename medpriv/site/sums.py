@@ -7,9 +7,10 @@ from typing import ClassVar, TypeVar
 import torch
 
 from medpriv._files import write_atomically
-from medpriv.privacy.ledger import Account
+from medpriv.privacy.account import Account
 from medpriv.privacy.mechanism import clipped_sum, decode_answer, encode_answer, noisy_sum
 from medpriv.privacy.statement import Purpose
+from medpriv.privacy.tables import Answer
 from medpriv.protocol.sums import SumRequest, VoteAnswer
 from medpriv.site.premises import Responder
 
@@ -51,11 +52,18 @@ class Summer(Responder[_Request]):
             )
         else:
             # The aggregator adds the noise, but it is this site's patients who pay for it.
-            stored = account.stored_answer()
+            stored = account.stored_answer(plan.event.count)
             if stored is None:
                 raw = clipped_sum(votes, request.shape, plan.bound).float()
-                stored = account.charge(plan.event, secure=True, answer=encode_answer(raw))
+                stored = account.charge(
+                    plan.event, secure=True, answer=Answer("", encode_answer(raw))
+                )
             assert stored is not None
-            sums = decode_answer(stored)
+            sums = decode_answer(stored.values)
         write_atomically(answered, b"")
-        return VoteAnswer(request.digest(), premises.name, sums, account.statement(plan.patients))
+        return VoteAnswer(
+            request.digest(),
+            premises.name,
+            sums,
+            account.statement(account.listed()[1] or plan.patients),
+        )

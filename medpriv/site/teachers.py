@@ -12,6 +12,7 @@ import torch
 from medpriv._errors import MedprivError
 from medpriv._spec import digest
 from medpriv.ensemble.codecs.base import Codec
+from medpriv.privacy.provenance import Provenance
 from medpriv.protocol.settings import TeacherSpec
 from medpriv.segmentation.inference import predict
 from medpriv.segmentation.network import build_network
@@ -90,7 +91,7 @@ class Teacher(Voting):
                 accelerator=self.accelerator,
                 precision=self.precision,
             )
-        save_weights(network, self.weights)
+        save_weights(network, self.weights, Provenance(private=False).metadata())
 
     def predict(self, scans: Sequence[StoredScan]) -> Iterator[torch.Tensor]:
         network = self._load().to(pick_device(self.accelerator))

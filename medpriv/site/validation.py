@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from medpriv._errors import MedprivError
-from medpriv.privacy.ledger import Account
+from medpriv.privacy.account import Account
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.validation import VALIDATION, ValidationRequest
 from medpriv.protocol.wire import Message

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from medpriv._errors import MedprivError
 from medpriv._files import read_json
 from medpriv._names import RESPELLED_IDS
@@ -11,7 +13,7 @@ from medpriv._progress import Progress
 from medpriv.coordinator.codec_source import FILE_NAME
 from medpriv.coordinator.pate import LaterVote
 from medpriv.ensemble.codecs.settings import FittedSettings
-from medpriv.privacy.statement import Origin
+from medpriv.privacy.provenance import Origin
 from medpriv.segmentation.label_inputs import find_scans
 from medpriv.segmentation.model import load_model
 from medpriv.segmentation.settings import TrainingSpec
@@ -60,7 +62,7 @@ class BatchVote(Setup):
         check_device(config)
         path, task = config.data.cases or home.private / "phantoms/cases.csv", model.spec.task
         manifest = config.data.declared(read_manifest(path, sequences=config.data.channels))
-        protected = Protected(manifest, config.data.test_is_public)
+        protected = Protected(manifest, bool(config.data.test_is_public))
         for source in (path for path in self.inputs if path.suffix.lower() == ".csv"):
             listed = read_manifest(source, sequences=task.channels, study=False)
             protected.require_public(source, listed.cases)
@@ -68,14 +70,15 @@ class BatchVote(Setup):
         new = [Case("the new public scans", "", "public", scan.images, None) for scan in scans]
         # Checking them together refuses a protected scan among the new ones.
         cases = (*protected.cases, *new)
-        survey = survey_cases(cases, len(task.channels), task, progress)
+        survey = survey_cases(cases, len(task.channels), task, progress, config.data)
         survey.require_sound([scan.fault for scan in scans if scan.fault])
         manifest = replace(manifest, cases=(*manifest.split("train"), *new))
         names = [scan.mask.relative_to(folder.release) for scan in scans]
         names = released_names([scan.images[0] for scan in scans], names)
-        wiring = Wiring(config, manifest, task, folder, home, scratch, progress, label_names=names)
+        places = folder, home, scratch
+        wiring = Wiring(config, manifest, task, survey, *places, progress, label_names=names)
         stated = read_json(home.release / "privacy.json", version=1).get("started_from", ())
-        wiring = replace(wiring, origins=tuple(Origin(**origin) for origin in stated))
+        wiring = replace(wiring, origins=TypeAdapter(tuple[Origin, ...]).validate_python(stated))
         taught = {origin.sha256 for origin in wiring.brief.origins if origin.of == "teachers"}
         if taught != {start.origin.sha256 for start in wiring.brief.starts.values()}:
             raise MedprivError(f"teachers.weights is not the file that {home.root} started from.")

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from medpriv._errors import MedprivError
+from medpriv._identities import Identities
 from medpriv._names import identity
 from medpriv._progress import Progress
 from medpriv._spec import (
@@ -23,8 +24,8 @@ from medpriv._spec import (
 from medpriv.coordinator import settings as coordinator
 from medpriv.dpsgd.settings import DpsgdSpec
 from medpriv.ensemble.codecs.settings import CodecSpec, LowPassSettings
-from medpriv.privacy.ledger import Cap
 from medpriv.privacy.statement import Trust
+from medpriv.privacy.tables import Cap
 from medpriv.segmentation.settings import NO_LOSS_SCALER, Accelerator, AugmentSpec, Precision
 from medpriv.volumes.checks import Survey, survey_cases
 from medpriv.volumes.dataset_json import read_dataset_json
@@ -33,7 +34,7 @@ from medpriv.volumes.phantoms import PhantomSpec
 from medpriv.volumes.scans import LabelMap, Number, Numbers, Spacing, Task
 
 
-class DataConfig(Spec):
+class DataConfig(Identities):
     """Where the scans are, and what they and their masks hold."""
 
     cases: Location | None = None
@@ -42,7 +43,8 @@ class DataConfig(Spec):
     classes: Names | dict[str, Number | Numbers] = ("lesion",)
     channels: Names = ()
     spacing: Spacing = (None, None, None)
-    test_is_public: bool = False
+    #: By default, only if they are phantoms or from a known public cohort.
+    test_is_public: bool | None = None
     #: Instead of ``classes``: the numbers of regions that may overlap, or a dataset.json.
     regions: dict[str, Number | Numbers] | None = None
     #: The number in mask files for voxels that were not annotated.
@@ -106,7 +108,7 @@ class DataConfig(Spec):
 
     def survey(self, manifest: Manifest, progress: Progress) -> Survey:
         channels = len(self.channels or manifest.sequences)
-        return survey_cases(manifest.cases, channels or None, self.task(("any",)), progress)
+        return survey_cases(manifest.cases, channels or None, self.task(("any",)), progress, self)
 
 
 def _split_regions(regions: dict[str, Numbers]) -> tuple[LabelMap, LabelMap]:
@@ -138,8 +140,7 @@ class PrivacyConfig(Spec):
     weights_are_public: bool = False
 
     def cap(self) -> Cap | None:
-        cap = Cap(self.lifetime_epsilon, self.lifetime_delta)
-        return None if cap == Cap() else cap
+        return Cap.given(self.lifetime_epsilon, self.lifetime_delta)
 
 
 class RuntimeConfig(Spec):
@@ -213,8 +214,6 @@ class StudyConfig(Spec):
             raise ValueError("a head is not chosen as a network's kind: set model.backbone")
         if self.control and self.method in ("nonprivate", "validation"):
             raise ValueError(f"control applies to private training, not to method: {self.method}")
-        if self.privacy.ledgers and self.method == "nonprivate":
-            raise ValueError("no ledger can account for method: nonprivate; unset privacy.ledgers")
         return self
 
     @model_validator(mode="after")

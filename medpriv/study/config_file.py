@@ -54,6 +54,8 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Study
     if not isinstance(content, dict):
         raise MedprivError(f"{path}: a config is a YAML mapping, such as 'method: pate'.")
     content.setdefault("data", {})
+    if "privacy.ledgers" not in (overrides or {}):
+        _anchor_ledgers(content.get("privacy"), path)
     for key, value in (overrides or {}).items():
         is_text = key in (*_PATH_KEYS, "study.name", "study.purpose") and value != "null"
         is_yaml = isinstance(value, str) and not is_text
@@ -81,6 +83,18 @@ def _override(content: dict[str, Any], key: str, value: Any) -> None:
     if name == "kind" and content.get(name, value) != value:
         content.clear()  # The file's other keys belong to the kind that it named.
     content[name] = value
+
+
+def _anchor_ledgers(privacy: Any, config: Path) -> None:
+    """Start at the config's folder, so that a run from any other finds the same ledgers."""
+    if isinstance(privacy, dict) and isinstance(given := privacy.get("ledgers"), str):
+        here = Path(given.replace("\\", "/")).expanduser()
+        privacy["ledgers"] = there = config.resolve().parent / here
+        if any(here.glob("*.ledger")) and not any(there.glob("*.ledger")):
+            raise MedprivError(
+                f"{config}: privacy.ledgers starts at the config's folder, and so means {there}. "
+                f"But there are ledgers in {here.absolute()}. Move them, or give their whole path."
+            )
 
 
 def _adopt_network(group: Any) -> None:

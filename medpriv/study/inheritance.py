@@ -1,84 +1,71 @@
-"""What a study owes for weights that were trained on patients before it."""
+"""What a study owes for weights and labels that medpriv made, and what it leaves to others."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from medpriv._errors import MedprivError
-from medpriv.privacy.lifetime import people
-from medpriv.privacy.statement import Statement
+from medpriv._progress import no_progress
+from medpriv.coordinator.method import Product
+from medpriv.privacy.ledger import ledgers_in
+from medpriv.privacy.provenance import weight_marks
+from medpriv.privacy.register import standing_register
 from medpriv.study.config_file import load_config
+from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import Wiring
-from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, read_manifest
+from medpriv.volumes.formats import read_volume
+from medpriv.volumes.identities import telling_marks
+from medpriv.volumes.manifest import PRIVATE_SPLITS, read_manifest
 
 
 def check_starts(wiring: Wiring) -> list[str]:
-    """Refuse starting weights that would make the stated epsilon false. Return notes."""
-    privacy = wiring.config.privacy
+    """Refuse a start that would make the stated epsilon false. Return notes."""
+    brief = wiring.brief
     if wiring.config.method == "nonprivate":
         return []
-    protected = [case for split in PRIVATE_SPLITS for case in wiring.manifest.split(split)]
-    for start in wiring.brief.starts.values():
-        if _shares_patients(start.file, "public", protected):
-            raise MedprivError(
-                f"{start.file} was made with some of these patients as public, without noise, so "
-                "they cannot be protected now. Keep them public, as with data.public_patients."
-            )
-        if start.is_not_private and _shares_patients(start.file, "train", protected):
-            raise MedprivError(
-                f"{start.file} is NOT PRIVATE, and was trained on some of these patients. No noise "
-                "that is added now could take them out of it. Start from public or private weights."
-            )
-        if start.is_not_private and not privacy.weights_are_public:
-            raise MedprivError(
-                f"{start.file} is marked NOT PRIVATE. If it saw any of these patients, starting "
-                "from it would break the guarantee. If it saw only public data, say so with "
-                "privacy.weights_are_public: true."
-            )
-    if not (earlier := wiring.brief.inherited):
+    for weights in (start.file for start in brief.starts.values() if wiring.has_patients):
+        for folder in (*weights.parents[:4], *weights.resolve().parents[:4]):
+            with suppress(MedprivError, OSError):  # Most are no run, or have lost their scans.
+                take_up(folder)
+    sources = {str(start.file): start.made_by for start in brief.starts.values()}
+    sources |= {name: made_by for name, (_, made_by) in brief.borrowed.items()}
+    for source, made_by in sources.items():
+        studies = [each.study for each in made_by if not each.private]
+        ledgers = [each for s in PRIVATE_SPLITS for each in wiring.site_ledgers(s).values()]
+        for ledger in ledgers or [brief.aggregator]:  # A coordinator has no patients of its own.
+            ledger.require_unexposed(source, studies, wiring.config.privacy.weights_are_public)
+    if not (earlier := brief.inherited):
         return []
-    epsilon, delta = earlier.epsilon + privacy.epsilon, earlier.delta + privacy.delta
-    caps = privacy.lifetime_epsilon or epsilon, privacy.lifetime_delta or delta
-    note = (
-        f"The starting weights have cost epsilon {earlier.epsilon:g} and delta {earlier.delta:g}. "
-        f"With this run, that makes at least epsilon {epsilon:g} and delta {delta:g}"
+    return [
+        f"What this study starts from has cost epsilon {earlier.epsilon:g} and delta "
+        f"{earlier.delta:g}. That is added for every patient whose record does not hold it yet."
+    ]
+
+
+def take_up(run: Path) -> None:
+    """Record a run folder that another home or an earlier release made."""
+    register, folder = standing_register(), RunFolder(run, finished=True)
+    config = load_config(folder.private / "config.yaml")
+    if not (cases := config.data.cases) or config.control:
+        return
+    register.read(ledgers_in(config.privacy.ledgers or folder.private / "ledgers"))
+    manifest = config.data.declared(read_manifest(cases, sequences=config.data.channels))
+    survey, task = config.data.survey(manifest, no_progress), config.data.task(("any",))
+    wiring = Wiring(
+        config, manifest, task, survey.require_sound(), folder, folder, run, no_progress
     )
-    if round(epsilon / caps[0], 12) > 1 or round(delta / caps[1], 12) > 1:
-        raise MedprivError(f"{note}, which is above the lifetime cap.")
-    for ledger in wiring.ledgers.values():
-        ledger.check_room_after(earlier.budget, privacy.epsilon, privacy.delta)
-    return [f"{note}."]
+    for exposure in wiring.exposures():
+        exposure.reserve()
 
 
-def charge_starts(wiring: Wiring) -> None:
-    if earlier := wiring.brief.inherited:
-        for ledger in wiring.ledgers.values():
-            ledger.include(earlier.run, earlier.budget)
-
-
-def with_starts(statement: Statement, wiring: Wiring) -> Statement:
-    """Name the starting points, and see that every group of patients is shown their cost."""
-    privacy, groups = wiring.config.privacy, dict[str, Any]()
-    if earlier := wiring.brief.inherited:
-        costs = earlier.budget, privacy.epsilon, privacy.delta
-        groups = {
-            kind: {name: site.including(*costs) for name, site in getattr(statement, kind).items()}
-            for kind in ("sites", "validation")
-        }
-    return replace(statement, origins=wiring.brief.origins, **groups)
-
-
-def _shares_patients(weights: Path, split: str, cases: Sequence[Case]) -> bool:
-    """Compare IDs and files with the run that made the weights, if it still lies around them."""
-    for folder in (*weights.parents[:4], *weights.resolve().parents[:4]):
-        with suppress(MedprivError, OSError):
-            data = load_config(folder / "private/config.yaml").data
-            manifest = read_manifest(data.cases or folder / "private/phantoms/cases.csv")
-            theirs = data.declared(manifest).split(split)
-            if people(c.patient for c in theirs) & people(c.patient for c in cases):
-                return True
-            scans = {case.fingerprint()[0] for case in theirs}
-            return any(case.fingerprint()[0] in scans for case in cases)
-    return False
+def note_products(wiring: Wiring, product: Product, start: dict[str, torch.Tensor]) -> None:
+    """Record the release's weights and labels, so that a copy of them brings their cost."""
+    models = [*filter(None, [product.model]), *product.styles.students]
+    networks = [part.network for model in models for part, _ in model.networks()]
+    marks = weight_marks(weight for each in networks for weight in each.state_dict().values())
+    marks -= weight_marks(start.values())  # Layers that were not trained are no patient's.
+    for path in Path(wiring.folder.draft).rglob("*.nii.gz"):
+        values, grid = read_volume(path)
+        marks |= telling_marks(values[..., 0], grid)
+    wiring.register.note_product(marks, product.statement.provenance)

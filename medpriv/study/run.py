@@ -1,7 +1,7 @@
 """A study from its config to its release."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,15 +17,17 @@ from medpriv.coordinator.validation import Validation, validated
 from medpriv.coordinator.vote import Vote
 from medpriv.planning.forecast import describe
 from medpriv.planning.work import needs_of
-from medpriv.privacy.lifetime import AGGREGATOR
-from medpriv.privacy.statement import Purpose, Statement
+from medpriv.privacy.account import LedgerBinding
+from medpriv.privacy.budget import Budget
+from medpriv.privacy.ledger import AGGREGATOR
+from medpriv.privacy.statement import Statement
 from medpriv.report.scores import NoisyScore, Score
 from medpriv.segmentation.model import Segmenter, load_model
 from medpriv.segmentation.training import pick_device
 from medpriv.site.pate import Voter
 from medpriv.site.workers import Workers
 from medpriv.study.config_file import dump_config
-from medpriv.study.inheritance import charge_starts, check_starts, with_starts
+from medpriv.study.inheritance import check_starts, note_products
 from medpriv.study.outlines import own_outline
 from medpriv.study.room import check_room
 from medpriv.study.run_folder import RunFolder
@@ -90,32 +92,38 @@ def run_setup(
         ledger_ids = {name: ledger.open().id for name, ledger in ledgers.items()}
         write_atomically(folder.private / "config.yaml", dump_config(config))
         folder.start(pins, ledger_ids)
-        charge_starts(wiring)
+        for exposure in wiring.exposures():
+            exposure.reserve()
 
         product = method.run()
         missing = tuple(
             sorted(brief.sizes.keys() - {*product.statement.sites, *product.statement.validation})
         )
         statement = replace(
-            with_starts(naming_backbone(brief, product.statement, product.model), wiring),
+            naming_backbone(brief, product.statement, product.model),
+            origins=brief.origins,
+            study=folder.study if wiring.has_patients else None,
+            run_budget=(config.privacy.epsilon, config.privacy.delta),
             method=config.method,
             control=config.control,
             one_machine=wiring.one_machine,
             missing_sites=missing if wiring.link else None,
         )
         write_models(brief, product := replace(product, statement=statement))
+        note_products(wiring, product, method.workshop.starting_weights if product.model else {})
         scores = write_scores(wiring, product)
         if scoring:  # Last, so that nothing is left that could fail and have it asked again.
             product = validated(product, scoring)
-            product = replace(product, statement=with_starts(product.statement, wiring))
-        public = scores if config.data.test_is_public else {}
+        public = scores if wiring.test_is_public else {}
         write_report(brief, product, public)
         rename_durably(folder.draft, folder.release)
     return Release(folder.release, product.statement, public, product.validated)
 
 
 def _pins(wiring: Wiring, method: Method) -> dict[str, str]:
-    origins = {"the starting weights": digest([origin.sha256 for origin in wiring.brief.origins])}
+    origins = {
+        "the starting weights": digest([*dict.fromkeys(o.sha256 for o in wiring.brief.origins)])
+    }
     return wiring.pins() | method.workshop.pins() | method.pins() | origins
 
 
@@ -130,19 +138,14 @@ def _preview(wiring: Wiring, method: Method) -> Preview:
         for name in wiring.brief.sizes:
             Voter(wiring.premises(name, Workers(1), method.request), method.request).check_outside()
     if preview.charge:
-        purpose = Purpose.VALIDATION if wiring.split == "validation" else ""
-        ledgers = wiring.ledgers.values()
-        room = [note for each in ledgers for note in each.check_room(*preview.charge, purpose)]
-        if wiring.has_standing_ledgers or wiring.home is not folder:
-            notes += room
+        notes += _spending(wiring, wiring.ledgers, *preview.charge)
     notes += preview.notes
     if wiring.split == "train" and wiring.home is folder:
         notes += _forecast(wiring, method)
     if scoring := wiring.validation_brief:
         later = Validation(scoring, {}).preview()
         if later.charge and not folder.started:  # A resumed run may have paid for it already.
-            for ledger in wiring.site_ledgers("validation").values():
-                ledger.check_room(*later.charge, Purpose.VALIDATION)
+            _spending(wiring, wiring.site_ledgers("validation"), *later.charge)
         preview, notes = replace(preview, stages=preview.stages + later.stages), notes + later.notes
     if parties := wiring.brief.parties:
         notes.append(
@@ -153,13 +156,27 @@ def _preview(wiring: Wiring, method: Method) -> Preview:
             notes.append("With so few sites, each adds all the noise, as under trust: site.")
     if config.control:
         notes.append("This is a control: every patient's record is treated as empty.")
-    if config.data.test_is_public and wiring.manifest.split("test"):
-        notes.append(
-            "data.test_is_public is on: the test rows' mean score will be released without noise."
-        )
+    if wiring.test_is_public and wiring.manifest.split("test"):
+        notes.append("The test rows are public: their mean score will be released without noise.")
     if folder.started:
         notes.append("This resumes an unfinished run. Nothing is spent twice.")
     return replace(preview, notes=notes)
+
+
+def _spending(
+    wiring: Wiring, ledgers: Mapping[str, LedgerBinding], run: str, budget: Budget
+) -> list[str]:
+    """Refuse what a ledger would refuse, and say what its patients will have spent."""
+    notes = []
+    for ledger in ledgers.values():
+        histories = ledger.account(run, budget, "").histories
+        if ledger.patients and (wiring.has_patients or wiring.config.privacy.ledgers):
+            total = max(history.spent for history in histories)
+            notes.append(
+                f"Ledger {ledger.path}: with this run, its patients will have spent up to epsilon "
+                f"{total.epsilon:g} and delta {total.delta:g} in all."
+            )
+    return notes
 
 
 def _forecast(wiring: Wiring, method: Method) -> list[str]:

@@ -17,6 +17,7 @@ from medpriv.segmentation.training import pick_device
 from medpriv.study.config import DataConfig, StudyConfig
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import METHODS, Wiring
+from medpriv.volumes.checks import Survey
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, parse_manifest
 from medpriv.volumes.phantoms import write_phantoms
 from medpriv.volumes.scans import Task
@@ -50,8 +51,9 @@ class OneMachine(Setup):
             place = folder.private if scratch == folder.scratch else scratch
             path = write_phantoms(data.phantoms, place / "phantoms")
         manifest, faults = parse_manifest(path, sequences=data.channels)
-        task = _checked_task(data, manifest, faults, progress)
-        wiring = Wiring(config, data.declared(manifest), task, folder, folder, scratch, progress)
+        task, survey = _checked(data, manifest, faults, progress)
+        places = folder, folder, scratch
+        wiring = Wiring(config, data.declared(manifest), task, survey, *places, progress)
         if not wiring.manifest.split(wiring.split):
             work = "learn" if wiring.split == "train" else "score"
             raise MedprivError(
@@ -81,9 +83,11 @@ class Coordinated(Setup):
                 f"{manifest.path}: a coordinator's manifest holds only public and test rows. The "
                 "train and validation rows belong in each site's own."
             )
-        task = _checked_task(data, manifest, faults, progress)
+        task, survey = _checked(data, manifest, faults, progress)
         places, link = (folder, folder, scratch), (self.link, self.simulated)
-        wiring = Wiring(config, manifest, task, *places, progress, *link, party=_party(config))
+        wiring = Wiring(
+            config, manifest, task, survey, *places, progress, *link, party=_party(config)
+        )
         return wiring, METHODS[config.method](wiring.brief)
 
 
@@ -125,10 +129,11 @@ def check_device(config: StudyConfig) -> None:
         raise MedprivError(f"runtime.accelerator or runtime.devices: {error}") from error
 
 
-def _checked_task(
+def _checked(
     data: DataConfig, manifest: Manifest, faults: list[str], progress: Progress
-) -> Task:
+) -> tuple[Task, Survey]:
     """Open every file, and refuse the cohort with all its faults at once."""
     survey = data.survey(manifest, progress).require_sound(faults)
     survey.warn()
-    return data.task(data.channels or manifest.sequences or unnamed_channels(survey.channels))
+    channels = data.channels or manifest.sequences or unnamed_channels(survey.channels)
+    return data.task(channels), survey

@@ -7,12 +7,16 @@ import yaml
 
 from medpriv._errors import MedprivError
 from medpriv._files import write_atomically
+from medpriv._identities import Identities
+from medpriv._names import file_name
 from medpriv.protocol.roster import COORDINATOR, Keys, Roster
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import dump_config
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, read_manifest
 from medpriv.volumes.phantoms import write_phantoms
 from medpriv.volumes.table import write_table
+
+_SITES_OWN = ("ledgers", "lifetime_epsilon", "lifetime_delta")
 
 
 def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
@@ -26,6 +30,7 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
     policy: dict[str, object] = {
         "raw_sums": privacy.trust == "aggregator",
         "max_epsilon": privacy.epsilon,
+        "unsigned": True,
     }
     sizes = {s: {n: len(own) for n, own in manifest.sites(s).items()} for s in PRIVATE_SPLITS}
     policy["methods"] = ["probe", "pate", "federated", "validation"]
@@ -47,9 +52,12 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
         site = {
             "name": name,
             "cases": "cases.csv",
-            "ledger": "site.ledger",
-            "lifetime_epsilon": privacy.epsilon,
-            "lifetime_delta": privacy.delta,
+            "ledger": str(privacy.ledgers / f"{file_name(name)}.ledger")
+            if privacy.ledgers
+            else "site.ledger",
+            "lifetime_epsilon": privacy.lifetime_epsilon,
+            "lifetime_delta": privacy.lifetime_delta,
+            **data.model_dump(include=set(Identities.model_fields)),
             "policy": policy,
             "round_seconds": 0.01,
             "workers": 1,
@@ -64,10 +72,17 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
         write_atomically(home / "site.yaml", yaml.safe_dump(site, sort_keys=False))
     shared = [case for case in manifest.cases if case.split not in PRIVATE_SPLITS]
     _write_manifest(public := folder / "public.csv", manifest, shared)
-    coordinators = {"cases": public if shared else None, "phantoms": None, "public_patients": ()}
+    coordinators: dict[str, object] = {
+        "cases": public if shared else None,
+        "phantoms": None,
+        "public_patients": (),
+    }
+    if not data.cases and data.test_is_public is None:
+        coordinators["test_is_public"] = True
     changes = {
         "data": data.model_copy(update=coordinators),
         "sites": sizes["train"],
+        "privacy": privacy.model_copy(update=dict.fromkeys(_SITES_OWN)),
         "validation": config.validation.model_copy(update={"sites": sizes["validation"]}),
         "output": config.output.absolute(),
     }

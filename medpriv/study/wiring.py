@@ -18,11 +18,15 @@ from medpriv.coordinator.pooled import Dpsgd, NonPrivate
 from medpriv.coordinator.probe import Probe
 from medpriv.coordinator.settings import POOLED_SITE
 from medpriv.coordinator.validation import Validation
-from medpriv.privacy.ledger import LedgerBinding
-from medpriv.privacy.lifetime import AGGREGATOR, POOLED
-from medpriv.privacy.statement import Origin
+from medpriv.privacy.account import Account, LedgerBinding
+from medpriv.privacy.budget import Exposure
+from medpriv.privacy.ledger import AGGREGATOR, EXPOSED, POOLED
+from medpriv.privacy.provenance import Origin
+from medpriv.privacy.register import Register, standing_register
+from medpriv.privacy.statement import Purpose
 from medpriv.protocol.messages import Request
 from medpriv.protocol.roster import COORDINATOR, Keys, Party, Roster
+from medpriv.segmentation.model import provenance_of
 from medpriv.site.config import OwnPolicy
 from medpriv.site.guards import Protected
 from medpriv.site.premises import Premises
@@ -30,6 +34,8 @@ from medpriv.site.site import Site
 from medpriv.site.workers import Workers
 from medpriv.study.config import StudyConfig
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
+from medpriv.volumes.checks import Survey
+from medpriv.volumes.identities import are_published
 from medpriv.volumes.manifest import Case, Manifest, mask_names, released_names
 from medpriv.volumes.scans import Task
 
@@ -50,6 +56,7 @@ class Wiring:
     config: StudyConfig
     manifest: Manifest
     task: Task
+    survey: Survey
     folder: RunFolder
     #: The run that holds the teachers and ledgers: ``folder``, except in a later vote.
     home: RunFolder
@@ -77,7 +84,7 @@ class Wiring:
         images = [case.images for case in self.manifest.split("public")]
         sizes, party = self._sizes(self.split), self.party or self._parties.get(COORDINATOR)
         masks = getattr(config.codec, "masks", None) if config.method == "pate" else None
-        protected = Protected(self.manifest, config.data.test_is_public)
+        protected = Protected(self.manifest, self.test_is_public)
         firsts = [files[0] for files in images]
         needs_names = images and not self.label_names and (config.method == "pate" or config.styles)
         return Brief(
@@ -92,6 +99,7 @@ class Wiring:
             codec_masks=protected.public_masks(masks, self.task) if masks else (),
             link=self._link([POOLED_SITE] if recipe.is_pooled else sizes),
             aggregator=self._ledger(AGGREGATOR),
+            register=standing_register(),
             is_resumed=self.folder.started,
             folder=self.folder.private,
             draft=self.folder.draft,
@@ -110,9 +118,21 @@ class Wiring:
         return replace(self.brief, sizes=sizes, link=self._link(sizes))
 
     @property
-    def has_standing_ledgers(self) -> bool:
-        # A control reads no patient, so it is not charged to their standing ledgers.
-        return self.config.privacy.ledgers is not None and not self.config.control
+    def has_patients(self) -> bool:
+        """Phantoms are nobody, and a control reads no patient, so they leave no record."""
+        is_generated = self.config.data.phantoms and not self.config.data.cases
+        return not (is_generated or self.config.control)
+
+    @cached_property
+    def register(self) -> Register:
+        return standing_register() if self.has_patients else Register(self.scratch / "record")
+
+    @cached_property
+    def test_is_public(self) -> bool:
+        if (declared := self.config.data.test_is_public) is not None:
+            return declared
+        scored = (f for f in self.survey.findings if f.case.split in ("test", "public"))
+        return self.config.data.cases is None or are_published(scored)
 
     @cached_property
     def ledgers(self) -> dict[str, LedgerBinding]:
@@ -122,11 +142,30 @@ class Wiring:
         own = self.site_ledgers(self.split)
         if not self.config.recipe().is_pooled:
             return own
-        return {POOLED: self._ledger(POOLED), **(own if self.has_standing_ledgers else {})}
+        return {POOLED: self._ledger(POOLED), **own}
 
     def site_ledgers(self, split: str) -> dict[str, LedgerBinding]:
         sites = {file_name(site): own.keys() for site, own in self.manifest.sites(split).items()}
-        return {name: self._ledger(name, patients) for name, patients in sites.items()}
+        inherited = self.brief.inherited
+        return {
+            name: replace(self._ledger(name, patients), inherited=inherited)
+            for name, patients in sites.items()
+        }
+
+    def exposures(self) -> list[Account]:
+        """Return the runs that record who is public, or is learned from without noise."""
+        groups = {Purpose.PUBLIC: self.manifest.split("public")}
+        if self.test_is_public and self.split == "train":
+            groups[Purpose.PUBLIC] += self.manifest.split("test")
+        if self.config.method == "nonprivate":
+            groups[Purpose.NO_NOISE] = self.manifest.split("train")
+        return [
+            self._ledger(EXPOSED, {case.patient for case in cases}).account(
+                f"{self.folder.study} {purpose}", Exposure(), purpose
+            )
+            for purpose, cases in groups.items()
+            if cases and self.has_patients
+        ]
 
     def pins(self) -> dict[str, str]:
         """Return digests of what must not change between a run's start and its resumption."""
@@ -182,7 +221,7 @@ class Wiring:
         public = self.manifest.split("public")
         if not any(masks := [case.mask for case in public]):
             raise MedprivError("data.public_masks_are_usable is on, but no public row has a mask.")
-        Protected(self.manifest, data.test_is_public).require_own_masks(public, self.task)
+        Protected(self.manifest, self.test_is_public).require_own_masks(public, self.task)
         return masks
 
     def _sizes(self, split: str) -> dict[str, int]:
@@ -217,12 +256,23 @@ class Wiring:
 
     def _ledger(self, name: str, patients: Collection[str] = ()) -> LedgerBinding:
         privacy, home = self.config.privacy, self.home
-        folder = privacy.ledgers if self.has_standing_ledgers else None
-        # Standing caps are in the sites' own ledgers. A new pooled run must fit under any other.
-        is_capped = name != AGGREGATOR and (name != POOLED or not (folder or home.started))
-        return LedgerBinding(
-            (folder or home.private / "ledgers") / f"{name}.ledger",
-            cap=privacy.cap() if is_capped else None,
-            known_id=home.ledger_ids.get(name, "unknown") if home.started else None,
-            patients=patients,
-        )
+        cap = None if name in (AGGREGATOR, POOLED, EXPOSED) else privacy.cap()
+        path = home.private / "ledgers" / f"{name}.ledger"
+        if privacy.ledgers and not self.config.control:
+            path = privacy.ledgers / path.name
+        elif self.has_patients and not path.exists():  # A run of an earlier release has its own.
+            folder = self.register.ledgers(privacy.cap() if name == POOLED else cap)
+            path = folder / path.name
+        about = {
+            "study": self.folder.study,
+            "starts": self._starts if patients and name != EXPOSED else [],
+        }
+        people = [self.survey.people[patient] for patient in patients]
+        return LedgerBinding(path, cap, home.ledger_ids.get(name), people, self.register, about)
+
+    @property
+    def _starts(self) -> list[str]:
+        """The studies whose results this one passes on."""
+        earlier = [study for origin in self.brief.origins for study in origin.studies or ()]
+        earlier += [provenance_of(folder).study for folder in self.config.validation.models]
+        return sorted({*earlier, self.home.study} - {self.folder.study, ""})

@@ -1,9 +1,8 @@
 """Opening every file of a cohort before anything is trained or spent."""
 
-import hashlib
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,17 +12,22 @@ import numpy as np
 
 from medpriv._errors import MedprivError
 from medpriv._floods import summarised
+from medpriv._identities import Identities
 from medpriv._progress import Progress, no_progress
 from medpriv._threads import map_ahead
+from medpriv.privacy.people import Person
 from medpriv.volumes import scans
 from medpriv.volumes.air import air_warnings
 from medpriv.volumes.formats import read_outlines
-from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.geometry import Grid
+from medpriv.volumes.identities import dicom_ids, people_in, signature, turned_signature
 from medpriv.volumes.manifest import Case, raise_faults
 from medpriv.volumes.remembered import remembered
 from medpriv.volumes.scans import Task
 
 _MOST_LABELS = 64
+_REMEMBERED = ("signatures", "turned", "dicom_ids", "labels", "warnings")
+_USUAL = Identities()
 
 
 @dataclass
@@ -34,6 +38,9 @@ class Finding:
     grid: Grid | None = None
     #: One per channel; ``None`` for a blank one.
     signatures: list[str | None] = field(default_factory=list)
+    #: Hashes of the channels that turning or mirroring leaves alone.
+    turned: list[str] = field(default_factory=list)
+    dicom_ids: list[str] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -47,6 +54,8 @@ class Survey:
     channels: int
     faults: list[str]
     warnings: list[str]
+    #: By their IDs in the manifest.
+    people: dict[str, Person]
 
     def require_sound(self, earlier_faults: Sequence[str] = ()) -> "Survey":
         raise_faults([*earlier_faults, *self.faults])
@@ -62,6 +71,7 @@ def survey_cases(
     channels: int | None = None,
     task: Task | None = None,
     progress: Progress = no_progress,
+    identities: Identities = _USUAL,
 ) -> Survey:
     """Find every fault in the files. Without a ``task``, a mask may use any 64 numbers or names."""
     findings = []
@@ -78,9 +88,9 @@ def survey_cases(
         for f in readable
         if len(f.signatures) != usual
     ]
-    faults += _shared_scans(readable)
+    people, twins = people_in(readable, identities)
     warnings = [warning for finding in findings for warning in finding.warnings]
-    return Survey(findings, usual, list(dict.fromkeys(faults)), warnings)
+    return Survey(findings, usual, list(dict.fromkeys([*faults, *twins])), warnings, people)
 
 
 def _recall(case: Case, channels: int | None, task: Task | None) -> Finding:
@@ -91,12 +101,12 @@ def _recall(case: Case, channels: int | None, task: Task | None) -> Finding:
         opened.append(found := _inspect(case, channels, task))
         if found.faults or not found.grid:
             return None
-        kept = {name: getattr(found, name) for name in ("signatures", "labels", "warnings")}
+        kept = {name: getattr(found, name) for name in _REMEMBERED}
         return kept | {"grid": [list(map(int, found.grid.shape)), found.grid.affine.tolist()]}
 
     rules = task and task.model_dump(mode="json", exclude={"channels"})
     paths = [*case.images, *filter(None, [case.mask])]
-    known = remembered(["check", channels, rules, len(case.images)], paths, work_out)
+    known = remembered([_REMEMBERED, channels, rules, len(case.images)], paths, work_out)
     if opened:
         return opened[0]
     shape, affine = known.pop("grid")
@@ -107,7 +117,10 @@ def _inspect(case: Case, channels: int | None, task: Task | None) -> Finding:
     finding = Finding(case)
     try:
         values, finding.grid = scans.read_image(case.images, channels)
-        finding.signatures = [_signature(c) for c in np.moveaxis(finding.grid.to_ras(values), 3, 0)]
+        upright = np.moveaxis(finding.grid.to_ras(values), 3, 0)
+        finding.signatures = list(map(signature, upright))
+        finding.turned = list(filter(None, map(turned_signature, np.moveaxis(values, 3, 0))))
+        finding.dicom_ids = dicom_ids(case)
         finding.warnings = [
             *finding.grid.notes,
             *scans.blank_channels(values, case.images),
@@ -140,29 +153,3 @@ def _inspect_mask(finding: Finding, path: Path, task: Task | None) -> None:
         raise MedprivError(f"{path}: this mask holds intensities. Are image and mask swapped?")
     if task:
         scans.to_classes(path, numbers, labels, task.ignore)
-
-
-def _signature(channel: Array) -> str | None:
-    """Hash where the brightness rises from voxel to voxel, which rescaling does not change."""
-    rises = channel[1:] > channel[:-1] if len(channel) > 1 else channel > channel.min()
-    return hashlib.sha256(np.packbits(rises).tobytes()).hexdigest() if rises.any() else None
-
-
-def _shared_scans(findings: Sequence[Finding]) -> Iterator[str]:
-    holders: dict[str, dict[str, Finding]] = defaultdict(dict)
-    wholes: dict[frozenset[str | None], dict[str, Finding]] = defaultdict(dict)
-    for finding in findings:
-        wholes[frozenset(finding.signatures)].setdefault(finding.case.patient, finding)
-        for signature in filter(None, finding.signatures):
-            holders[signature].setdefault(finding.case.patient, finding)
-    everyone = len({finding.case.patient for finding in findings})
-    # A channel that every patient has alike is an atlas, not one person's scan.
-    shared = [group for group in holders.values() if len(group) < max(everyone, 3)]
-    for group in (*shared, *(group for whole, group in wholes.items() if any(whole))):
-        first, *others = (finding.case for finding in group.values())
-        for case in others:
-            yield (
-                f"{case.images[0]}: the same scan is filed under {first.patient} and "
-                f"{case.patient} (see {first.images[0]}), which would break the guarantee. Give "
-                "each person one ID."
-            )

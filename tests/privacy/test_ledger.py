@@ -5,11 +5,13 @@ from multiprocessing import get_context
 import pytest
 
 from medpriv import BudgetError, MedprivError
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import calibrate, plan_epsilon
 from medpriv.privacy.budget import FixedPlan
 from medpriv.privacy.events import Event
-from medpriv.privacy.ledger import Cap, Ledger, LedgerBinding
+from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.statement import SiteStatement
+from medpriv.privacy.tables import Cap
 
 PLAN = FixedPlan(2.0, 1e-5, calibrate([Event(1, 1, 3)], 2.0, 1e-5))
 STEP = replace(PLAN.events[0], count=1)

@@ -10,7 +10,8 @@ import pytest
 
 from medpriv import BudgetError, MedprivError
 from medpriv.privacy import database
-from medpriv.privacy.ledger import Cap, Ledger
+from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.tables import Cap
 from tests.helpers import ROOT, medpriv
 from tests.privacy.test_ledger import PLAN, STEP
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from medpriv import BudgetError
-from medpriv.privacy.ledger import Cap, Ledger
+from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.statement import Purpose, SiteStatement, Statement
+from medpriv.privacy.tables import Cap
 from tests.helpers import ROOT
 from tests.privacy.test_ledger import PLAN, STEP
 

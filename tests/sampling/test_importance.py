@@ -12,9 +12,10 @@ from scipy import stats
 from medpriv import BudgetError
 from medpriv.privacy.budget import PurePlan
 from medpriv.privacy.events import Event
-from medpriv.privacy.ledger import Cap, Ledger
+from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.mechanism import Bound, Weighted, clipped_sum, noisy_sum
 from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.tables import Cap
 from medpriv.sampling.importance import keep_chances, plan_sampling
 from medpriv.sampling.kmeans import draw_sample, private_kmeans
 from tests.helpers import ROOT, medpriv

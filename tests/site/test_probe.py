@@ -5,7 +5,7 @@ import torch
 
 from medpriv import MedprivError
 from medpriv._progress import no_progress
-from medpriv.privacy.ledger import LedgerBinding
+from medpriv.privacy.account import LedgerBinding
 from medpriv.protocol.federated import PLAN
 from medpriv.protocol.probe import PROBE, ProbeRequest
 from medpriv.protocol.sums import VoteAnswer

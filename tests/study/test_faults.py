@@ -13,7 +13,8 @@ from itertools import count
 import pytest
 
 from medpriv.privacy import mechanism
-from medpriv.privacy.ledger import Account, Ledger
+from medpriv.privacy.account import Account
+from medpriv.privacy.ledger import Ledger
 from medpriv.study.run_folder import RunFolder
 from tests.helpers import read_statement, train
 

@@ -2,38 +2,35 @@
 
 import multiprocessing
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from monai.data import MetaTensor
 
 from medpriv._errors import MedprivError
 from medpriv._spec import Positive, Spec
 from medpriv.dpsgd.gradients import plain
-from medpriv.dpsgd.ids import parse_ids
+from medpriv.dpsgd.ids import Withheld, parse_ids, person_of
 from medpriv.dpsgd.lightning import refusals
-from medpriv.dpsgd.lightning.fit import Fit, Options
-from medpriv.dpsgd.lightning.history import charges_by_run, module_ledgers, read_runs, tag_module
+from medpriv.dpsgd.lightning.fit import Options, UsersFit
+from medpriv.dpsgd.lightning.history import Record, charges_by_run, origins_of
 from medpriv.dpsgd.lightning.hyperparameters import WITHHELD, withhold_ids
 from medpriv.dpsgd.lightning.release import FinalWeights, write_release
+from medpriv.dpsgd.lightning.steps import CHECKPOINT_KEY, PrivateSteps
 from medpriv.dpsgd.lightning.takeover import callbacks_of
 from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
-from medpriv.privacy.ledger import Cap
-from medpriv.privacy.statement import Purpose, SiteStatement, Statement
+from medpriv.privacy.statement import Statement
+from medpriv.privacy.tables import Cap
 
-CHECKPOINT_FORMAT = 1
-_CHECKPOINT_KEY = "medpriv"
-_ONE_ITEM_ASSUMED = (
-    "No patient_ids were given, so one dataset item per patient was assumed. If a patient has "
-    "several items, the stated epsilon does not hold for them."
+_STARTING_POINT = (
+    "All preprocessing is assumed to be public, and so are starting weights that medpriv did not "
+    "make."
 )
-_STARTING_POINT = "The starting weights and all preprocessing are assumed to be public."
 _PRIVATE_LOGS = (
     "The Trainer's logs and checkpoints are not covered. The logs' timestamps follow how many "
     "patients each step drew, so keep them as private as the scans."
@@ -41,13 +38,14 @@ _PRIVATE_LOGS = (
 
 
 class _Lifetime(Spec):
-    """The callback's arguments for a standing ledger's cap."""
+    """The callback's arguments for the standing record."""
 
     lifetime_epsilon: Positive | None
     lifetime_delta: Positive | None
+    cohort: str
 
 
-class DifferentialPrivacy(Callback):
+class DifferentialPrivacy(PrivateSteps):
     """Make a Trainer's ``fit`` (epsilon, delta)-differentially private for each patient.
 
     The LightningModule and the DataLoader stay as they are. docs/callback.md has the details.
@@ -67,9 +65,12 @@ class DifferentialPrivacy(Callback):
             than ``max_grad_norm``.
         patient_ids: One ID per item of the training dataset, or a key or function that gives
             an item's ID. A key or function is checked at every step.
-        ledger: A standing ledger, which adds up every run that names it.
-        lifetime_epsilon: The most that all runs in ``ledger`` may spend together. It is fixed
-            when the ledger is created.
+        cohort: A name for these patients, if other people have had the same IDs on this machine.
+        ledger: The ledger to charge, in place of the one under ``MEDPRIV_HOME``.
+        weights_are_public: Declare that starting weights which medpriv trained without noise saw
+            only public data.
+        lifetime_epsilon: The most that a patient may spend in all their runs. It is fixed when
+            the ledger is created.
         lifetime_delta: The same for delta.
         validation_is_public: Declare that the validation patients need no protection. Otherwise
             validation is skipped.
@@ -90,7 +91,9 @@ class DifferentialPrivacy(Callback):
         sampling_rate: float | None = None,
         sampling: Sampling = "uniform",
         patient_ids: Iterable[Any] | str | int | Callable[[Any], Any] | None = None,
+        cohort: str = "",
         ledger: str | os.PathLike[str] | None = None,
+        weights_are_public: bool = False,
         lifetime_epsilon: float | None = None,
         lifetime_delta: float | None = None,
         validation_is_public: bool = False,
@@ -101,25 +104,27 @@ class DifferentialPrivacy(Callback):
     ) -> None:
         settings = Settings.from_arguments(locals(), "DifferentialPrivacy")
         lifetime = _Lifetime.from_arguments(locals(), "DifferentialPrivacy")
-        asked = Cap(lifetime.lifetime_epsilon, lifetime.lifetime_delta)
-        cap = None if asked == Cap() else asked
-        if cap is not None and ledger is None:
-            raise MedprivError("A lifetime cap needs a standing ledger. Pass its path as ledger=.")
+        if patient_ids is None:
+            raise MedprivError(
+                "DifferentialPrivacy needs patient_ids, or a patient with several items would "
+                "count several times. If each item is one whole patient, pass range(len(dataset))."
+            )
         if isinstance(patient_ids, bytes) and patient_ids == WITHHELD.encode():
             patient_ids = WITHHELD  # The module must still load from its checkpoint.
-        ids = None if patient_ids is None else parse_ids(patient_ids)
+        cap = Cap.given(lifetime.lifetime_epsilon, lifetime.lifetime_delta)
         standing = None if ledger is None else Path(ledger).expanduser().absolute()
-        self._options = Options(settings, ids, standing, cap, validation_is_public, fast)
-        self._fit: Fit | None = None
+        record = Record(standing, cap, lifetime.cohort, weights_are_public)
+        self._options = Options(
+            settings, parse_ids(patient_ids), record, validation_is_public, fast
+        )
         self._weights = FinalWeights()
 
     def __getstate__(self) -> dict[str, Any]:
         options, ids = self._options, self._options.patient_ids
         # The callback may be saved as a hyperparameter. Only a training process gets the real IDs.
         if isinstance(ids, list) and not multiprocessing.context.get_spawning_popen():
-            numbers = {patient: number for number, patient in enumerate(dict.fromkeys(ids))}
-            named = options.renumbered or any(isinstance(patient, str) for patient in ids)
-            options = replace(options, patient_ids=[numbers[p] for p in ids], renumbered=named)
+            marks = (person_of(patient, options.record.cohort).marks[0] for patient in ids)
+            options = replace(options, patient_ids=list(map(Withheld, marks)))
         return vars(self) | {"_options": options, "_fit": None, "_weights": FinalWeights()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -128,83 +133,51 @@ class DifferentialPrivacy(Callback):
         return twin
 
     def statement(self) -> dict[str, Any]:
-        """Return the guarantee of everything in this callback's ledgers, as in privacy.json."""
+        """Return all that the last fit's patients have spent, as in privacy.json."""
         return self._statement().to_json()
-
-    def _statement(self) -> Statement:
-        note = self._options.note.read()
-        if not note:
-            raise MedprivError("There is no statement before the Trainer's fit has started.")
-        own, beside = read_runs(note["ledgers"]), note["beside"]
-        others = beside.keys() - {run.id for run in own}
-        runs = [*(run for run in read_runs(sorted({*beside.values()})) if run.id in others), *own]
-        assumed = any(run.purpose == Purpose.DPSGD_WITHOUT_IDS for run in runs)
-        usual = (_STARTING_POINT, _PRIVATE_LOGS)
-        limits = (_ONE_ITEM_ASSUMED, *usual) if assumed else usual
-        sites = {"local": SiteStatement.of([runs], note["patients"])}
-        return Statement(sites, limits, one_item_per_patient_assumed=assumed)
 
     def write_release(
         self, folder: str | os.PathLike[str], name: str = "", purpose: str = ""
     ) -> None:
         """Write what may be shared: ``weights.safetensors``, ``privacy.json`` and ``report.html``.
 
-        The weights are the module's ``state_dict`` as the last private ``fit`` left it. The
-        study's ``name`` and ``purpose`` head the report.
+        The weights are the module's ``state_dict`` as the last private ``fit`` left it, or one of
+        that fit's checkpoints if the module now holds it. The study's ``name`` and ``purpose`` head
+        the report.
         """
         statement = replace(self._statement(), method="dpsgd")
-        weights = self._weights.read(self._options.note.read())
+        checkpoints = self._fit.checkpoints if isinstance(self._fit, UsersFit) else []
+        weights = self._weights.read(self._options.note.read(), checkpoints)
         write_release(Path(folder).expanduser().resolve(), weights, statement, name, purpose)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
+    def _statement(self) -> Statement:
+        if not (note := self._options.note.read()):
+            raise MedprivError("There is no statement before the Trainer's fit has started.")
+        settings = self._options.settings
+        return Statement(
+            {"local": self._options.record.statement(note)},
+            (_STARTING_POINT, _PRIVATE_LOGS),
+            study=note["run"],
+            run_budget=(settings.epsilon, settings.delta),
+            origins=origins_of(note),
+        )
+
+    def _new_fit(self, trainer: Trainer, module: LightningModule) -> UsersFit:
         if sum(isinstance(c, DifferentialPrivacy) for c in callbacks_of(trainer)) > 1:
             raise MedprivError("A Trainer takes only one DifferentialPrivacy callback.")
-        refusals.check_trainer(trainer, pl_module)
-        if (ids := self._options.patient_ids) is None:
-            warnings.warn(_ONE_ITEM_ASSUMED, stacklevel=2)
-        elif isinstance(ids, list):
-            withhold_ids(ids, trainer, pl_module)
+        refusals.check_trainer(trainer, module)
+        if isinstance(ids := self._options.patient_ids, list):
+            withhold_ids(ids, trainer, module)
         elif ids == WITHHELD:
             raise MedprivError(
                 "patient_ids was left out of the saved settings. Give the IDs again, or give the "
                 "key under which each item holds its ID."
             )
-        self._fit = Fit(self._options, trainer, pl_module)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        refusals.check_layers(pl_module)
-        is_literal = self._options.settings.schedule == "pur_literal"
-        refusals.check_optimizer(trainer, literal_rule=is_literal)
-        if not self._options.validate:
-            monitored = refusals.monitored_metrics(trainer)
-            refusals.check_steering(monitored, private=monitored)
-        assert self._fit is not None
-        self._fit.open()
+        return UsersFit(self._options, trainer, module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._fit is not None
-        self._fit.begin()
+        super().on_train_start(trainer, pl_module)
         self._weights.follow(pl_module)
-
-    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        if self._fit:
-            self._fit.interrupts.deliver()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_validation_batch_start()
-
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        saved = checkpoint.get(_CHECKPOINT_KEY, {})
-        if saved.get("format", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
-            raise MedprivError("The checkpoint's privacy record is too new. Upgrade medpriv.")
-        if self._fit and trainer.state.fn == "fit":
-            self._fit.resume_from(saved, checkpoint.get("global_step", 0))
-        elif saved:  # Loaded for validation or prediction; a later fit would start from these.
-            tag_module(pl_module, [*module_ledgers(pl_module), *saved["ledgers"]])
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -212,26 +185,20 @@ class DifferentialPrivacy(Callback):
         # A MetaTensor, such as a logged score, carries its scan's path and header.
         for part in ("callbacks", "loops"):
             checkpoint[part] = apply_to_collection(checkpoint[part], MetaTensor, plain)
-        if not (trainer.is_global_zero and (record := self._options.note.read())):
-            return
-        if self._fit and self._fit.run:
-            record = self._fit.record()
-        else:
-            record |= {"releases": charges_by_run(record["ledgers"]), "schedule": {}}
-        checkpoint[_CHECKPOINT_KEY] = record | {"format": CHECKPOINT_FORMAT}
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        if CHECKPOINT_KEY not in checkpoint and (note := self._options.note.read()):
+            # The fit ran in another process.
+            charges = charges_by_run(map(Path, note["ledgers"])).get(note["run"], 0)
+            checkpoint[CHECKPOINT_KEY] = note | {"releases": {note["run"]: charges}, "schedule": {}}
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._fit and stage == "fit":
-            self._fit.close()
+        super().teardown(trainer, pl_module, stage)
+        if stage == "fit":
             self._weights.keep(self._options.note.read(), trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._fit and trainer.state.fn == "fit":
-            try:
-                self._fit.save_if_stopped(exception)
-            finally:
-                self._fit.close()
-                # After another fault, nobody knows what the module holds.
-                self._weights.forget()
+        if trainer.state.fn == "fit":
+            self._weights.forget()  # Nobody knows what the module holds now.
+        super().on_exception(trainer, pl_module, exception)

@@ -1,17 +1,26 @@
-"""Which ledgers know what a module's weights have cost."""
+"""The callback's side of the standing record: its ledger, and what its weights have cost."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from medpriv._errors import MedprivError
-from medpriv.privacy.ledger import Ledger, Run
+from medpriv.privacy.account import Account, LedgerBinding
+from medpriv.privacy.budget import Budget
+from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.people import Person
+from medpriv.privacy.provenance import Inherited, Origin, Provenance
+from medpriv.privacy.register import Register, standing_register
+from medpriv.privacy.statement import Purpose, SiteStatement
+from medpriv.privacy.tables import Cap
 
 _NOTE_BYTES = 2**16
-_MODULE_TAG = "_medpriv_ledgers"
+#: A run's ledger, id, plan and starts, as plain values.
+Note = Mapping[str, Any]
 
 
 class SharedNote:
@@ -28,46 +37,90 @@ class SharedNote:
         self._bytes.copy_(torch.frombuffer(bytearray(encoded), dtype=torch.uint8))
 
 
-def read_runs(paths: Iterable[str]) -> list[Run]:
-    """Return the runs in all these ledgers. Where a ledger was copied, the longer record counts."""
-    runs: dict[str, Run] = {}
+@dataclass
+class Record:
+    """Where a callback's fits are charged."""
+
+    ledger: Path | None
+    cap: Cap | None
+    cohort: str
+    weights_are_public: bool
+    #: In place of this machine's, for made-up patients.
+    throwaway: Register | None = field(default=None, repr=False)
+
+    @property
+    def register(self) -> Register:
+        return self.throwaway or standing_register()
+
+    @property
+    def usual_ledger(self) -> Path:
+        return self.register.ledgers(self.cap) / "local.ledger"
+
+    def account(self, note: Note, budget: Budget, patients: Sequence[Person]) -> Account:
+        binding = self._binding(note, patients)
+        exposed = [start["study"] for start in note["starts"] if not start["private"]]
+        binding.require_unexposed("The module's weights", exposed, self.weights_are_public)
+        return binding.account(note["run"], budget, Purpose.DPSGD)
+
+    def statement(self, note: Note) -> SiteStatement:
+        """The patients are those that the ledger lists, as another process may have trained."""
+        binding = self._binding(note, ())
+        if not (binding.path.exists() and (run := binding.open().declared(note["run"]))):
+            raise MedprivError("There is no statement before the fit has taken a step.")
+        return Account(binding, run).statement(note["patients"])
+
+    def _binding(self, note: Note, patients: Sequence[Person]) -> LedgerBinding:
+        starts = [study for origin in origins_of(note) for study in origin.studies or ()]
+        about, inherited = {"study": note["run"], "starts": starts}, Inherited.of(origins_of(note))
+        path = Path(note["ledgers"][-1])
+        # Each fit of an earlier release had a ledger of its own, beside those of unrelated fits.
+        is_capped = bool(self.cap) or (path.exists() and Ledger(path).cap != Cap())
+        own = about, inherited, is_capped
+        return LedgerBinding(path, self.cap, None, patients, self.register, *own)
+
+
+def origins_of(note: Note) -> tuple[Origin, ...]:
+    starts = (Provenance(**start) for start in note["starts"])
+    return tuple(s.origin("model", f"the weights of run {s.study[:8]}", s.digest()) for s in starts)
+
+
+def provenance_of(account: Account, note: Note) -> Provenance:
+    spent = [history.spent for history in account.histories]
+    cost = {"epsilon": max(spent).epsilon, "delta": max(each.delta for each in spent)}
+    return Provenance(private=True, study=note["run"], includes=account.run.about["starts"], **cost)
+
+
+def charges_by_run(paths: Iterable[Path]) -> dict[str, int]:
+    """Where a ledger was copied, the longer record counts."""
+    charges: dict[str, int] = {}
     for path in paths:
-        for run in Ledger(Path(path)).runs():
-            runs[run.id] = max(runs.get(run.id, run), run, key=count_charges)
-    return list(runs.values())
+        with Ledger(path).tables() as tables:
+            charges |= {
+                r: max(charges.get(r, 0), tables.position(r).released) for r in tables.lists()
+            }
+    return charges
 
 
-def count_charges(run: Run) -> int:
-    return sum(event.count for event in run.events)
-
-
-def charges_by_run(paths: Iterable[str]) -> dict[str, int]:
-    return {run.id: count_charges(run) for run in read_runs(paths)}
-
-
-def locate_ledgers(saved: dict[str, Any], standing: Path | None) -> list[str]:
+def locate_ledgers(saved: Note, standing: Path | None) -> list[Path]:
     """Return the ledgers behind a checkpoint, refusing if they know less than it does."""
-    named = [*saved["ledgers"], *([str(standing)] if standing else [])]
-    paths = [path for path in dict.fromkeys(named) if Path(path).exists()]
-    known = charges_by_run(paths)
-    if any(known.get(run, 0) < count for run, count in saved["releases"].items()):
+    named = [*map(Path, saved["ledgers"]), *filter(None, [standing])] if saved else []
+    known = charges_by_run(paths := [path for path in dict.fromkeys(named) if path.exists()])
+    if any(known.get(run, 0) < count for run, count in saved.get("releases", {}).items()):
         raise MedprivError(
             f"The checkpoint's privacy ledger ({', '.join(saved['ledgers'])}) is missing or older "
             "than the checkpoint. If it has moved, pass its new path as ledger=."
         )
+    own = charges_by_run([standing]).get(saved["run"]) if standing and standing in paths else None
+    if own is not None and own < known[saved["run"]]:
+        raise MedprivError(
+            f"{standing} is an outdated copy of this run's ledger. Use the original."
+        )
     return paths
 
 
-def require_latest(own: str, ledgers: Iterable[str], run: str) -> None:
-    if charges_by_run([own])[run] < charges_by_run(ledgers)[run]:
-        raise MedprivError(f"{own} is an outdated copy of this run's ledger. Use the original.")
-
-
-def tag_module(module: torch.nn.Module, ledgers: Iterable[str]) -> None:
-    """Let a new callback count these ledgers, even if only a part of the module is reused."""
-    for part in module.modules():
-        vars(part)[_MODULE_TAG] = tuple(ledgers)
-
-
-def module_ledgers(module: torch.nn.Module) -> list[str]:
-    return [*dict.fromkeys(p for part in module.modules() for p in vars(part).get(_MODULE_TAG, ()))]
+def runs_behind(saved: Note, ledgers: Iterable[Path], besides: str) -> list[Provenance]:
+    """A checkpoint of an earlier release lists the runs that its weights have been in."""
+    wanted = saved.get("releases", {}).keys() - {besides}
+    runs = (run for path in ledgers for run in map(Ledger(path).declared, wanted) if run)
+    costs = ((run.id, run.budget.epsilon, run.budget.delta) for run in runs if run.budget.delta)
+    return [Provenance(private=True, study=run, epsilon=e, delta=d) for run, e, d in costs]

@@ -1,9 +1,11 @@
 """What a callback user may share: the weights alone, the statement and the report."""
 
+import hashlib
 import multiprocessing
 import secrets
 import shutil
 import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ class FinalWeights:
     def keep(self, note: dict[str, Any], trainer: Trainer) -> None:
         if self._module is None:
             return
-        self._kept, self._module = _clean_state(self._module), None
+        self._kept = _clean_state(self._module.state_dict())
         # Under ddp_spawn and ddp_fork, the user's own process has met neither module nor fit.
         launched = multiprocessing.parent_process() and trainer.strategy.launcher
         if launched and trainer.is_global_zero:
@@ -41,25 +43,39 @@ class FinalWeights:
     def forget(self) -> None:
         self._module = self._kept = None
 
-    def read(self, note: dict[str, Any]) -> dict[str, Any]:
-        if self._module is not None:
-            return _clean_state(self._module)
-        if self._kept is None and not _handed_over(note).exists():
-            raise MedprivError("The fit did not finish. Resume it from its checkpoint first.")
-        return self._kept or load_file(_handed_over(note))
+    def read(self, note: dict[str, Any], checkpoints: Collection[str]) -> dict[str, Any]:
+        """``checkpoints`` holds the digests of those that the fit saved."""
+        if self._module is None:
+            if not _handed_over(note).exists():
+                raise MedprivError("The fit did not finish. Resume it from its checkpoint first.")
+            return load_file(_handed_over(note))
+        held = _clean_state(self._module.state_dict())
+        if self._kept is None or state_digest(held) in (state_digest(self._kept), *checkpoints):
+            return held
+        warnings.warn(
+            "The module's weights have changed since its private fit, in a way that the guarantee "
+            "may not cover. The release holds the weights as that fit left them, not these.",
+            stacklevel=3,
+        )
+        return self._kept
 
 
 def _handed_over(note: dict[str, Any]) -> Path:
     return Path(note["ledgers"][-1]).with_name(f"{note['run']}.safetensors")
 
 
-def _clean_state(module: torch.nn.Module) -> dict[str, Any]:
+def state_digest(state: Mapping[str, Any]) -> str:
+    tensors = _clean_state(state).items()
+    return hashlib.sha256(save({n: t for n, t in tensors if t is not None})).hexdigest()
+
+
+def _clean_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """A MetaTensor loses its paths and headers, and what is no tensor becomes ``None``."""
     return {
         name: plain(value).detach().to_dense().to("cpu", copy=True).contiguous()
         if isinstance(value, torch.Tensor)
         else None
-        for name, value in module.state_dict().items()
+        for name, value in state.items()
     }
 
 
@@ -76,7 +92,9 @@ def write_release(
         warnings.warn(f"Only tensors are released, so this is left out: {others}.", stacklevel=3)
     draft = folder.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        write_atomically(draft / "weights.safetensors", save(tensors))
+        write_atomically(
+            draft / "weights.safetensors", save(tensors, statement.provenance.metadata())
+        )
         write_json(draft / "privacy.json", statement.to_json())
         record = Record.of(draft, name, purpose, {})
         write_atomically(draft / "report.html", render_report(statement, {}, {}, (), record))

@@ -89,7 +89,16 @@ def _read_tags(series: Series) -> _Tags:
 
 def person_of_series(series: Series) -> str:
     """Return nothing for a series without a real PatientID."""
-    own = identity(series.patient_id)
+    return _person(series.patient_id)
+
+
+def ids_of_series(series: Series) -> set[str]:
+    """Return every real ID that a series gives its patient."""
+    return {_person(each) for each in (series.patient_id, *series.other_patient_ids)} - {""}
+
+
+def _person(patient_id: str) -> str:
+    own = identity(patient_id)
     return "" if _STAND_IN.fullmatch(own) else people.person_of(own)
 
 
@@ -110,6 +119,8 @@ def _case(
         case.files.append(Candidate(series.path, sequence, series.description, _number(series)))
     first, above = tags[own[0]], own[0].path.relative_to(folder).parts[:-2]
     case.traits = people.folder_trait(above[:1])
+    for known in set().union(*map(ids_of_series, own)):
+        case.traits["id", known.casefold()] = "are tied together by OtherPatientIDsSequence"
     if not _STAND_IN.fullmatch(first.name) and first.birth:
         case.traits["born", first.name, first.birth] = "have the same name and date of birth"
     if case.patient:  # It matters when --patient tells them apart.

@@ -9,7 +9,8 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from medpriv import BudgetError, MedprivError
-from medpriv.privacy.ledger import Cap, Ledger
+from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.tables import Cap
 from tests.dpsgd.support import Module, loader, privacy, releases, trainer
 
 

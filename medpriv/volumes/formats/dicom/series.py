@@ -39,6 +39,7 @@ class Series:
     #: Of a mask: the UID of the series that it was drawn on, and its segments' names.
     referenced_series: str = ""
     segments: tuple[str, ...] = ()
+    other_patient_ids: tuple[str, ...] = ()
     instances: frozenset[str] = field(default=frozenset(), repr=False)
 
     @property
@@ -168,6 +169,9 @@ def _describe_version(file: Path, _version: tuple[int, ...]) -> Series | None:
             ),
             referenced_series=_text(source, "SeriesInstanceUID") if modality in _MASKS else "",
             segments=tuple(names),
+            other_patient_ids=tuple(
+                _text(other, "PatientID") for other in header.get("OtherPatientIDsSequence") or []
+            ),
             instances=frozenset([_text(header, "SOPInstanceUID")]),
         )
 
