@@ -42,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from medpriv.privacy.register import standing_register
     from medpriv.segmentation.label_inputs import find_scans
     from medpriv.segmentation.labelling import TABLE, Labeller
     from medpriv.segmentation.model import AveragedModel, provenance_of
@@ -56,10 +57,12 @@ def run(options: Namespace) -> None:
         options.input, options.output, channels, _patterns(options.sequence, channels)
     )
     switches = (options.overwrite, options.probabilities, options.overlays)
-    made_by = [each for each in map(provenance_of, options.model) if each.study]
-    labeller = Labeller(model, options.output, *switches, options.format, made_by)
+    labeller = Labeller(model, options.output, *switches, options.format)
     with progress_bars() as progress:
         outcomes = labeller.run(scans, progress)
+    # Masks that are later given as public then bring the model's cost with them.
+    for made_by in (each for each in map(provenance_of, options.model) if each.study):
+        standing_register().note_product(set().union(*(each.marks for each in outcomes)), made_by)
     counts = Counter(outcome.status for outcome in outcomes)
     warnings = [each.message for each in outcomes if each.message and each.status != "failed"]
     for warning in summarised(warnings, "warnings"):

@@ -67,8 +67,6 @@ class Labeller:
     overlays: bool = False
     #: A key of ``SUFFIXES``.
     format: str = "nifti"
-    #: The studies behind the model. Masks that are later taken as public bring their cost.
-    made_by: Sequence[Provenance] = ()
 
     def run(self, scans: Sequence[ScanToLabel], progress: Progress = no_progress) -> list[Outcome]:
         """Label every scan that can be read, and list them all in the folder's table."""
@@ -80,9 +78,6 @@ class Labeller:
                 outcomes.append(outcome)
                 progress("Labelling", len(outcomes), len(scans))
             self._write_table(outcomes)
-            for provenance in self.made_by:
-                marks = set().union(*(each.marks for each in outcomes))
-                standing_register().note_product(marks, provenance)
             written.update(each.scan.mask for each in outcomes if each.status == "labelled")
         return outcomes
 
@@ -135,7 +130,7 @@ class Labeller:
             if outcome.status != "kept":
                 self._write_mask(outcome.scan, labels, grid)
                 outcome.millilitres = self._millilitres(labels, grid)
-                outcome.marks = telling_marks(labels, grid) if self.made_by else set()
+                outcome.marks = telling_marks(labels, grid)
         return outcome
 
     def _write_mask(self, scan: ScanToLabel, labels: Array, grid: Grid) -> None:
