@@ -32,11 +32,11 @@ from scipy import stats
 from medpriv import run_study
 from medpriv.coordinator import codec_source, probe
 from medpriv.coordinator.merging import Consensus, merge_answers
-from medpriv.ensemble.codecs.catalogue import load_codec, save_codec
+from medpriv.features.backbone import Backbone
+from medpriv.features.tokens import Reader
+from medpriv.methods.pate.codecs.catalogue import load_codec, save_codec
+from medpriv.models.model import load_model
 from medpriv.privacy.randomness import Randomness
-from medpriv.segmentation.backbone import Backbone
-from medpriv.segmentation.features import Reader
-from medpriv.segmentation.model import load_model
 from medpriv.site.pate import Voter
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.scans import read_image

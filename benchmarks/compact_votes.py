@@ -13,12 +13,11 @@ from unittest import mock
 
 import torch
 
-from medpriv._progress import no_progress
 from medpriv.coordinator.pate import Pate
+from medpriv.models.inference import predict
+from medpriv.models.metrics import dice_by_patient
 from medpriv.privacy.randomness import Randomness
 from medpriv.protocol.wire import unpack
-from medpriv.segmentation.inference import predict
-from medpriv.segmentation.metrics import dice_by_patient
 from medpriv.site.pate import Voter
 from medpriv.site.workers import Workers
 from medpriv.study.config_file import STOCK, load_config
@@ -26,6 +25,7 @@ from medpriv.study.run_folder import RunFolder
 from medpriv.study.scores import _released_labels
 from medpriv.study.setups import OneMachine
 from medpriv.study.wiring import Wiring
+from medpriv.support.progress import no_progress
 from medpriv.volumes.store import StoredScan
 
 Votes = dict[str, list[torch.Tensor]]

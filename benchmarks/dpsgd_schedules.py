@@ -25,9 +25,9 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from medpriv import DifferentialPrivacy, run_study
+from medpriv.models.training import fit
 from medpriv.privacy.accounting import plan_epsilon
 from medpriv.privacy.events import Event
-from medpriv.segmentation.training import fit
 from medpriv.study.config_file import STOCK, load_config
 
 DELTA = 1e-5

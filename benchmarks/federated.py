@@ -31,10 +31,10 @@ from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.schedules import Fixed
 from medpriv.dpsgd.settings import RoundSettings
+from medpriv.models.network import build_network
+from medpriv.models.settings import NetworkSpec
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.randomness import Randomness
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.settings import NetworkSpec
 from medpriv.site.premises import Premises
 from medpriv.study.config_file import STOCK, load_config
 from medpriv.study.split import split_study

@@ -106,8 +106,8 @@ def vote() -> Figures:
     """Time one teacher of the default size on one scan, as it arrives in a request."""
     import torch
 
-    from medpriv.ensemble.codecs.catalogue import make_codec
-    from medpriv.ensemble.codecs.lowpass import LowPassSettings  # Where the baseline has it.
+    from medpriv.methods.pate.codecs.catalogue import make_codec
+    from medpriv.methods.pate.codecs.lowpass import LowPassSettings  # Where the baseline has it.
     from medpriv.volumes.store import StoredScan
 
     (task, case, scan), codec = first_scan(), make_codec(LowPassSettings(kind="lowpass"))

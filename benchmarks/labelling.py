@@ -23,11 +23,11 @@ import torch
 from monai import transforms
 from monai.inferers import SliceInferer, SlidingWindowInferer
 
-from medpriv.segmentation.label_inputs import find_scans
-from medpriv.segmentation.labelling import Labeller
-from medpriv.segmentation.model import Model, ModelSpec, load_model
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.settings import NetworkSpec
+from medpriv.labelling.inputs import find_scans
+from medpriv.labelling.labeller import Labeller
+from medpriv.models.model import Model, ModelSpec, load_model
+from medpriv.models.network import build_network
+from medpriv.models.settings import NetworkSpec
 from medpriv.volumes.phantoms import smooth_noise
 from medpriv.volumes.scans import Task
 

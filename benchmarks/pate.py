@@ -23,22 +23,19 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from medpriv._files import write_atomically
-from medpriv._progress import no_progress
-from medpriv._spec import digest
 from medpriv.coordinator.brief import Public
 from medpriv.coordinator.links import MemoryLink
 from medpriv.coordinator.method import Product
 from medpriv.coordinator.pate import Pate
 from medpriv.coordinator.pooled import NonPrivate
 from medpriv.coordinator.workshop import Workshop
-from medpriv.ensemble.codecs.base import Codec
-from medpriv.ensemble.codecs.catalogue import load_codec, save_codec
+from medpriv.methods.pate.codecs.base import Codec
+from medpriv.methods.pate.codecs.catalogue import load_codec, save_codec
+from medpriv.models.metrics import dice_by_patient
+from medpriv.models.weights import save_weights
 from medpriv.privacy.statement import Statement
 from medpriv.protocol.pate import VOTE, VoteRequest
 from medpriv.protocol.wire import unpack
-from medpriv.segmentation.metrics import dice_by_patient
-from medpriv.segmentation.weights import save_weights
 from medpriv.site.pate import Voter
 from medpriv.site.teachers import Teacher
 from medpriv.site.workers import Workers
@@ -47,6 +44,9 @@ from medpriv.study.run_folder import RunFolder
 from medpriv.study.scores import _released_labels, write_scores
 from medpriv.study.setups import OneMachine
 from medpriv.study.wiring import Wiring
+from medpriv.support.files import write_atomically
+from medpriv.support.progress import no_progress
+from medpriv.support.spec import digest
 from medpriv.volumes.manifest import Manifest
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import StoredScan

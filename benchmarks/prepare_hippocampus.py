@@ -15,7 +15,7 @@ from collections import defaultdict
 
 from prepare_shared import deal, read_options, scan_files, write_manifest
 
-from medpriv._files import write_atomically
+from medpriv.support.files import write_atomically
 
 SIZES = {"train": 110, "test": 20}
 

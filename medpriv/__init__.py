@@ -6,7 +6,7 @@ The names in ``__all__`` are the public Python interface. Subpackages are intern
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from medpriv._errors import BudgetError, MedprivError
+from medpriv.support.errors import BudgetError, MedprivError
 
 if TYPE_CHECKING:
     from medpriv.api import load_model, run_study

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from medpriv.segmentation.model import Segmenter
+    from medpriv.models.model import Segmenter
     from medpriv.study.run import Release
 
 
@@ -48,7 +48,7 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
     Raises:
         MedprivError: If the folder holds no model, or a damaged one.
     """
-    from medpriv.segmentation import model, training
+    from medpriv.models import model, training
 
     loaded = model.load_model(Path(folder))
     loaded.to(training.pick_device())

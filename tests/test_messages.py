@@ -10,10 +10,10 @@ import pytest
 from safetensors import SafetensorError
 
 from medpriv import MedprivError
-from medpriv._errors import BudgetError
-from medpriv._files import write_atomically, writing
 from medpriv.privacy.database import transaction
 from medpriv.site.federated import RoundTaker
+from medpriv.support.errors import BudgetError
+from medpriv.support.files import write_atomically, writing
 from medpriv.volumes.table import in_any_case
 from tests.helpers import medpriv, read_rows, train, write_rows
 

@@ -12,11 +12,12 @@ import torch
 import yaml
 
 from medpriv import LabelClustering, MedprivError
-from medpriv._files import read_json
 from medpriv.coordinator.links import MemoryLink
 from medpriv.coordinator.merging import merge_answers
 from medpriv.coordinator.validation import noisy_scores
-from medpriv.ensemble.codecs.catalogue import load_codec
+from medpriv.methods.pate.codecs.catalogue import load_codec
+from medpriv.models.model import load_model
+from medpriv.models.networks.head import directions_of
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.mechanism import decode_answer
 from medpriv.protocol.federated import Update
@@ -27,12 +28,11 @@ from medpriv.protocol.signatures import open_answer, open_request
 from medpriv.protocol.sums import VoteAnswer
 from medpriv.protocol.validation import VALIDATION, ValidationRequest
 from medpriv.protocol.wire import unpack
-from medpriv.segmentation.model import load_model
-from medpriv.segmentation.networks.head import directions_of
 from medpriv.site.teachers import Teacher
 from medpriv.study.config_file import load_config
 from medpriv.study.run import run_setup
 from medpriv.study.setups import Coordinated
+from medpriv.support.files import read_json
 from medpriv.volumes.formats import read_volume
 from tests.clustering.support import dice, masks
 from tests.dpsgd.support import Module, loader, privacy, releases, trainer

@@ -16,13 +16,13 @@ from medpriv.audit.sites import AuditSites
 from medpriv.coordinator.federated import training_plan
 from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
 from medpriv.dpsgd.pure import PureObjective
+from medpriv.models.training import fit, pick_device
 from medpriv.privacy.register import Register
 from medpriv.privacy.secure_sum import open_sum
 from medpriv.privacy.statement import SiteStatement
 from medpriv.protocol.federated import ACCEPTANCE, PLAN, ROUND, RoundRequest, Update
 from medpriv.protocol.messages import Declaration
 from medpriv.protocol.wire import pack, unpack
-from medpriv.segmentation.training import fit, pick_device
 from medpriv.site.federated import RoundTaker
 from medpriv.study.config import StudyConfig
 

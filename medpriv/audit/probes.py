@@ -13,10 +13,10 @@ import torch
 
 from medpriv.audit.gradients import Trial
 from medpriv.audit.sites import AuditSites
+from medpriv.models.settings import FeatureSpec
 from medpriv.protocol.probe import PROBE, ProbeRequest
 from medpriv.protocol.sums import VoteAnswer
 from medpriv.protocol.wire import pack, unpack
-from medpriv.segmentation.settings import FeatureSpec
 from medpriv.site.premises import Premises
 from medpriv.site.probe import Prober
 from medpriv.study.config import StudyConfig

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._progress import Progress, no_progress
 from medpriv.audit.bounds import epsilon_lower_bound
 from medpriv.audit.gradients import callback_trial, rounds_trial
 from medpriv.audit.probes import probe_trial
@@ -15,6 +13,8 @@ from medpriv.audit.validation import validation_trial
 from medpriv.audit.votes import vote_trial
 from medpriv.dpsgd.seeding import global_streams_kept, reseed
 from medpriv.study.config import StudyConfig
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import Progress, no_progress
 
 _TRIALS = {
     "pate": vote_trial,

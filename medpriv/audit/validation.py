@@ -12,9 +12,9 @@ import torch
 
 from medpriv.audit.gradients import Trial
 from medpriv.audit.sites import TARGET, AuditSites
+from medpriv.models.model import ModelSpec
+from medpriv.models.settings import NetworkSpec
 from medpriv.protocol.validation import Candidate, Member, ValidationRequest
-from medpriv.segmentation.model import ModelSpec
-from medpriv.segmentation.settings import NetworkSpec
 from medpriv.site.validation import Validator
 from medpriv.study.config import StudyConfig
 from medpriv.volumes.scans import Task

@@ -12,7 +12,7 @@ import torch
 
 from medpriv.audit.gradients import Trial
 from medpriv.audit.sites import AuditSites
-from medpriv.ensemble.codecs.base import Codec
+from medpriv.methods.pate.codecs.base import Codec
 from medpriv.protocol.pate import PublicScan, VoteRequest
 from medpriv.site.pate import Voter
 from medpriv.site.teachers import Teacher

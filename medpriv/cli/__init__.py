@@ -9,9 +9,9 @@ from importlib import import_module
 from pathlib import Path
 
 from medpriv import __version__
-from medpriv._errors import MedprivError
-from medpriv._files import writing
-from medpriv._names import printable
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import writing
+from medpriv.support.names import printable
 
 _MOST_OPTIONS = 1000  # The time that argparse takes grows with their square.
 _NO_MEMORY = re.compile("DefaultCPUAllocator|out of memory")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv._floods import summarised
 from medpriv.cli.terminal import progress_bars, say, show_table
+from medpriv.support.floods import summarised
 
 if TYPE_CHECKING:
     from medpriv.volumes.checks import Survey

@@ -5,8 +5,8 @@ reliability, and a picture.
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from medpriv._errors import MedprivError
 from medpriv.cli.terminal import progress_bars, say, show_table
+from medpriv.support.errors import MedprivError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

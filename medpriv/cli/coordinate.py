@@ -6,9 +6,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv._errors import MedprivError
 from medpriv.cli.terminal import say
 from medpriv.cli.train import add_config_arguments, read_config
+from medpriv.support.errors import MedprivError
 
 if TYPE_CHECKING:
     from medpriv.study.config import StudyConfig

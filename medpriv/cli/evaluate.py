@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-from medpriv._errors import MedprivError
 from medpriv.cli.terminal import progress_bars, say, show_table
+from medpriv.support.errors import MedprivError
 
 _MEASURES = {"dice": "Dice", "hd95_mm": "HD95 (mm)", "mean_surface_mm": "Mean surface (mm)"}
 
@@ -25,9 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from medpriv.segmentation.evaluation import evaluate, mean_of
-    from medpriv.segmentation.metrics import class_score
-    from medpriv.segmentation.model import load_model
+    from medpriv.labelling.evaluation import evaluate, mean_of
+    from medpriv.models.metrics import class_score
+    from medpriv.models.model import load_model
     from medpriv.volumes.manifest import read_manifest
     from medpriv.volumes.table import write_table
 

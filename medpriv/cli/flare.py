@@ -9,11 +9,11 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
 from medpriv.cli.terminal import say
 from medpriv.cli.train import add_config_arguments, read_config
 from medpriv.flare import kits
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
 
 _PATIENCE = 3600
 

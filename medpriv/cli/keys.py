@@ -8,9 +8,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._names import identity
-from medpriv._yaml import read_yaml
+from medpriv.support.errors import MedprivError
+from medpriv.support.names import identity
+from medpriv.support.yaml_files import read_yaml
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._floods import summarised
 from medpriv.api import load_model
 from medpriv.cli.terminal import progress_bars, say
+from medpriv.support.errors import MedprivError
+from medpriv.support.floods import summarised
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,10 +42,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from medpriv.labelling.inputs import find_scans
+    from medpriv.labelling.labeller import TABLE, Labeller
+    from medpriv.models.model import AveragedModel, provenance_of
     from medpriv.privacy.register import standing_register
-    from medpriv.segmentation.label_inputs import find_scans
-    from medpriv.segmentation.labelling import TABLE, Labeller
-    from medpriv.segmentation.model import AveragedModel, provenance_of
 
     members = [load_model(folder) for folder in options.model]
     names = [str(folder) for folder in options.model]

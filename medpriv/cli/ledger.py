@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv._errors import MedprivError
 from medpriv.cli.terminal import say, show_table
+from medpriv.support.errors import MedprivError
 
 if TYPE_CHECKING:
     from medpriv.privacy.lifetime import Entry, History
@@ -94,12 +94,12 @@ def _total(histories: "list[History]") -> str:
 
 def _ledgers(path: Path | None) -> tuple[list[Path], str, bool]:
     """Return the ledgers that a path stands for, its cohort, and whether it is a site's config."""
-    from medpriv._files import read_json
-    from medpriv._yaml import read_yaml
     from medpriv.privacy.ledger import is_of_patients, ledgers_in
     from medpriv.privacy.register import standing_register
     from medpriv.site.config import SiteConfig, is_site_config
     from medpriv.study.config_file import load_config
+    from medpriv.support.files import read_json
+    from medpriv.support.yaml_files import read_yaml
 
     (register := standing_register()).read()
     known, cohort = {entry.path: entry.ledger for entry in register.entries}, ""
@@ -126,8 +126,8 @@ def _take_up(folder: Path) -> None:
 
 
 def _set_aside(name: str, by: str | None, reason: str) -> None:
-    from medpriv._files import read_json
     from medpriv.privacy.register import standing_register
+    from medpriv.support.files import read_json
 
     if not (by and by.strip()):
         raise MedprivError("Say who states that this run never left the hospital, with --by NAME.")

@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv._errors import MedprivError
-from medpriv._floods import summarised
-from medpriv._names import identity
 from medpriv.cli.terminal import say
+from medpriv.support.errors import MedprivError
+from medpriv.support.floods import summarised
+from medpriv.support.names import identity
 
 if TYPE_CHECKING:
     from medpriv.volumes.layouts.cohort import Cohort, Wishes

@@ -5,9 +5,9 @@ on this machine. Nothing is downloaded or spent. Settings are overridden as in m
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from medpriv._errors import MedprivError
 from medpriv.cli.terminal import say, show_table
 from medpriv.cli.train import add_config_arguments, read_config
+from medpriv.support.errors import MedprivError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,11 +30,11 @@ def run(options: Namespace) -> None:
     config = read_config(options, {"sites": options.sites} if options.sites else None)
     if config.method == "validation":
         raise MedprivError("plan forecasts training. For a validation's noise, use its --dry-run.")
+    from medpriv.models.settings import BackboneSpec
     from medpriv.planning.backbones import hollow_backbone
     from medpriv.planning.choices import compare
     from medpriv.planning.forecast import describe
     from medpriv.planning.work import needs_of
-    from medpriv.segmentation.settings import BackboneSpec
     from medpriv.study.outlines import stated_outline
     from medpriv.study.room import memory_warnings
 

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
-from medpriv._names import file_name
 from medpriv.cli.ledger import show_ledger
 from medpriv.cli.terminal import progress_bars, say
 from medpriv.cli.train import DRY_RUN_HELP
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.names import file_name
 
 if TYPE_CHECKING:
     from medpriv.site.service import Quote

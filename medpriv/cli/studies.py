@@ -1,11 +1,11 @@
 """Running a study, and telling the user what it will cost and did cost."""
 
-from medpriv._files import read_json
 from medpriv.cli.terminal import progress_bars, say, show_table
 from medpriv.coordinator.method import Preview
 from medpriv.report.page import SCORE_NAMES
 from medpriv.study.run import Release, preview_setup, run_setup
 from medpriv.study.setups import Setup
+from medpriv.support.files import read_json
 
 
 def execute(setup: Setup, *, dry_run: bool) -> None:

@@ -8,8 +8,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from medpriv._names import printable
-from medpriv._progress import Progress
+from medpriv.support.names import printable
+from medpriv.support.progress import Progress
 
 # Markup is off because site and file names may hold brackets.
 console = Console(markup=False, highlight=False, emoji=False)

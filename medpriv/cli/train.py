@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv._errors import MedprivError
 from medpriv.cli.terminal import say
+from medpriv.support.errors import MedprivError
 
 if TYPE_CHECKING:
     from medpriv.study.config import StudyConfig

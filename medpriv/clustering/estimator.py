@@ -11,15 +11,15 @@ import numpy as np
 from pydantic import Field, NonNegativeInt
 from scipy.optimize import linear_sum_assignment
 
-from medpriv._errors import MedprivError
-from medpriv._files import read_json, write_json
-from medpriv._spec import Count, Positive, Spec
 from medpriv.clustering.ascent import Ascent, Clients, Fitted
 from medpriv.clustering.cases import Array, CompactCases, Errors, Reports
 from medpriv.clustering.gaussian import GaussianErrors, compact_numbers
 from medpriv.clustering.inputs import Feedback, read_cases
 from medpriv.clustering.masks import MaskErrors, compact_masks
 from medpriv.clustering.search import best_supported, fit_styles
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import read_json, write_json
+from medpriv.support.spec import Count, Positive, Spec
 
 #: Format 2 adds the label numbers. A model without them is still written as format 1.
 FORMAT = 2

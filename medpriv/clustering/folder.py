@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
-from medpriv._floods import summarised
-from medpriv._names import case_file_name
-from medpriv._progress import Progress
 from medpriv.clustering.estimator import MOST_CLASSES, LabelClustering
 from medpriv.clustering.raters import MaskFiles, RatedCase, label_warnings, labels_by_rater
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.floods import summarised
+from medpriv.support.names import case_file_name
+from medpriv.support.progress import Progress
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.pictures import COLOURS, axial_slice, fullest_slice, outline
@@ -109,7 +109,7 @@ def _figure(model: LabelClustering, pictures: dict[str, Image.Image]) -> bytes:
     figure = Figure(figsize=(11, 0.6 + sum(heights)), layout="constrained")
     rows = figure.add_gridspec(2, height_ratios=heights)
     top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
-    top.suptitle("Outlines are styles. The lighter the grey, the more raters marked it.")
+    top.suptitle("NamedSegments are styles. The lighter the grey, the more raters marked it.")
     axes = top.subplots(1, len(pictures), squeeze=False).flat
     for axis, (name, picture) in zip(axes, pictures.items(), strict=True):
         axis.imshow(picture)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from medpriv._errors import MedprivError
 from medpriv.clustering.cases import Array, Reports
+from medpriv.support.errors import MedprivError
 
 Feedback = Mapping[int, tuple[int, Any]]
 

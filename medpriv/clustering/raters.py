@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from medpriv._errors import MedprivError
-from medpriv._names import identity
+from medpriv.support.errors import MedprivError
+from medpriv.support.names import identity
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.manifest import raise_faults

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from medpriv._progress import Progress
-from medpriv._spec import digest
 from medpriv.coordinator.links import Link
 from medpriv.coordinator.settings import Recipe
 from medpriv.coordinator.starting import StartingWeights, stated_beside
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
+from medpriv.features.backbone import load_backbone
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.provenance import Inherited, Origin, Provenance, distinct, weight_marks
 from medpriv.privacy.register import Register
 from medpriv.protocol.messages import Parties
 from medpriv.protocol.pate import PublicScan
 from medpriv.protocol.roster import Roster
-from medpriv.segmentation.backbone import load_backbone
+from medpriv.support.progress import Progress
+from medpriv.support.spec import digest
 from medpriv.volumes.formats import file_hash, read_volume
 from medpriv.volumes.geometry import Grid
 from medpriv.volumes.identities import telling_marks

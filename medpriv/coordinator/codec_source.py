@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
 from medpriv.coordinator.brief import Brief
-from medpriv.ensemble.codecs.base import Codec
-from medpriv.ensemble.codecs.catalogue import fit_codec, load_codec, make_codec
-from medpriv.ensemble.codecs.settings import FittedSettings
+from medpriv.methods.pate.codecs.base import Codec
+from medpriv.methods.pate.codecs.catalogue import fit_codec, load_codec, make_codec
+from medpriv.methods.pate.codecs.settings import FittedSettings
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.preparing import one_hot
 from medpriv.volumes.scans import Task

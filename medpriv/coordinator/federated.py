@@ -8,15 +8,14 @@ from pathlib import Path
 import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
-from medpriv._spec import Spec
 from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.links import gather, refusals, require_everyone
 from medpriv.coordinator.method import Method, Preview, Product
 from medpriv.coordinator.proximal import ProximalStep
 from medpriv.coordinator.settings import Recipe
 from medpriv.dpsgd.settings import RoundSettings
+from medpriv.models.network import freeze
+from medpriv.models.smooth_kernels import smooth_flat_weights
 from medpriv.privacy.secure_sum import open_sum
 from medpriv.privacy.statement import SiteStatement, Statement
 from medpriv.protocol.federated import (
@@ -30,8 +29,9 @@ from medpriv.protocol.federated import (
 )
 from medpriv.protocol.messages import STATEMENT_BYTES, Declaration, Stated
 from medpriv.protocol.wire import Message, checksum, pack, unpack
-from medpriv.segmentation.network import freeze
-from medpriv.segmentation.smooth_kernels import smooth_flat_weights
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.spec import Spec
 from medpriv.volumes.scans import Task
 
 

@@ -11,18 +11,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch.nn import functional
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
 from medpriv.coordinator.settings import Recipe
 from medpriv.coordinator.workshop import Workshop
 from medpriv.ensemble.voting import noise_on_mean
+from medpriv.features.backbone import Backbone, load_backbone
+from medpriv.features.tokens import Features, Reader
+from medpriv.models.model import WHITENING_FILE, HeadModel
+from medpriv.models.network import build_network
+from medpriv.models.networks.head import point
+from medpriv.models.settings import BackboneSpec, FeatureSpec, NetworkSpec, TrainingSpec
 from medpriv.protocol.probe import probe_plan
-from medpriv.segmentation.backbone import Backbone, load_backbone
-from medpriv.segmentation.features import Features, Reader
-from medpriv.segmentation.model import WHITENING_FILE, HeadModel
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.networks.head import point
-from medpriv.segmentation.settings import BackboneSpec, FeatureSpec, NetworkSpec, TrainingSpec
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
 from medpriv.volumes.preparing import BACKGROUND, one_hot
 from medpriv.volumes.store import StoredScan
 

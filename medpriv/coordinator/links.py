@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from medpriv._errors import BudgetError, MedprivError
-from medpriv._files import write_atomically
-from medpriv._floods import summarised
 from medpriv.protocol.federated import ROUND, MaskedUpdate, Update
 from medpriv.protocol.messages import Answer, Request
 from medpriv.protocol.roster import Party
 from medpriv.protocol.signatures import SEAL_BYTES, open_answer, sign_request, without_signature
 from medpriv.protocol.sums import VoteAnswer
 from medpriv.protocol.wire import Message, read_at_most, require_size, unpack
+from medpriv.support.errors import BudgetError, MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.floods import summarised
 
 _Read = TypeVar("_Read", bound=Answer | Update | MaskedUpdate | VoteAnswer)
 

@@ -7,12 +7,11 @@ from functools import partial
 
 import torch
 
-from medpriv._errors import MedprivError
 from medpriv.clustering.estimator import LabelClustering
 from medpriv.coordinator.links import Link, gather, require_everyone
-from medpriv.ensemble.codecs.base import Codec
 from medpriv.ensemble.site_styles import cluster_codes
 from medpriv.ensemble.voting import VotePlan, noise_on_mean
+from medpriv.methods.pate.codecs.base import Codec
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.mechanism import Bound, noisy_sum
 from medpriv.privacy.randomness import Randomness
@@ -21,6 +20,7 @@ from medpriv.privacy.statement import Statement
 from medpriv.protocol.messages import STATEMENT_BYTES
 from medpriv.protocol.pate import VoteRequest
 from medpriv.protocol.sums import SumRequest, VoteAnswer
+from medpriv.support.errors import MedprivError
 
 
 @dataclass(frozen=True)

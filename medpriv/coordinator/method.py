@@ -8,11 +8,11 @@ from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.heads import HeadWorkshop
 from medpriv.coordinator.styles import Styles
 from medpriv.coordinator.workshop import Workshop
+from medpriv.models.model import Segmenter
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.budget import Budget
 from medpriv.privacy.statement import Statement
 from medpriv.report.scores import NoisyScore
-from medpriv.segmentation.model import Segmenter
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from medpriv.coordinator.release import naming_backbone
 from medpriv.coordinator.styles import Styles, style_folder, styles_stage, teach_styles
 from medpriv.coordinator.vote import Outcome, Vote
 from medpriv.coordinator.workshop import Workshop
-from medpriv.segmentation.model import Segmenter
+from medpriv.models.model import Segmenter
 
 
 class Pate(Vote):

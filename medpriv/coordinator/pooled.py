@@ -3,19 +3,19 @@
 That site holds everyone's patients, unless each hospital trains a model of its own.
 """
 
-from medpriv._names import file_name
 from medpriv.coordinator.links import gather
 from medpriv.coordinator.method import Method, Preview, Product
 from medpriv.coordinator.settings import POOLED_SITE
 from medpriv.coordinator.styles import styles_of_models, styles_stage
 from medpriv.dpsgd.schedules import make_schedule
+from medpriv.models.model import AveragedModel, Model
 from medpriv.privacy.budget import FixedPlan
 from medpriv.privacy.statement import Statement
 from medpriv.privacy.tables import Position
 from medpriv.protocol.messages import STATEMENT_BYTES
 from medpriv.protocol.pooled import MODEL, MODEL_REQUEST, ModelAnswer, ModelRequest, weights_in
 from medpriv.protocol.wire import Message, pack
-from medpriv.segmentation.model import AveragedModel, Model
+from medpriv.support.names import file_name
 
 _POOLED_NOTE = (
     "All train rows are treated as one site: whoever runs the study sees every site's scans. The "

@@ -10,10 +10,10 @@ from medpriv.coordinator.heads import HeadWorkshop
 from medpriv.coordinator.merging import Consensus, collect_votes, merge_answers, merge_by_style
 from medpriv.coordinator.method import Method, Preview, Product
 from medpriv.coordinator.styles import Styles, style_folder, styles_of, styles_stage
+from medpriv.models.model import Model
 from medpriv.protocol.probe import PROBE, ProbeRequest, probe_plan
 from medpriv.protocol.sums import VoteAnswer
 from medpriv.protocol.wire import pack
-from medpriv.segmentation.model import Model
 from medpriv.volumes.scans import read_image
 
 # Patients' votes agree only in part: their mean is about this long along the painted direction.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from medpriv.coordinator.settings import StepSettings
-from medpriv.segmentation.module import learning_rate_share
+from medpriv.models.module import learning_rate_share
 
 
 @dataclass

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from medpriv._files import write_atomically, write_json
-from medpriv._spec import digest
 from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.method import Product
 from medpriv.coordinator.styles import style_folder
+from medpriv.models.model import Segmenter
+from medpriv.models.training import pick_device
 from medpriv.privacy.statement import Statement
 from medpriv.report.page import render_report
 from medpriv.report.record import Record
 from medpriv.report.scores import Score
-from medpriv.segmentation.model import Segmenter
-from medpriv.segmentation.training import pick_device
+from medpriv.support.files import write_atomically, write_json
+from medpriv.support.spec import digest
 from medpriv.volumes.formats import format_of, volume_stem
 from medpriv.volumes.pictures import overlay
 from medpriv.volumes.scans import read_image

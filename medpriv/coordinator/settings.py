@@ -4,13 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from medpriv._limits import MOST_STEPS
-from medpriv._spec import Location, Millimetres, Patients, Scale, Spec, within
 from medpriv.dpsgd.settings import DpsgdSpec, RoundSettings
-from medpriv.ensemble.codecs.settings import CodecSpec
-from medpriv.privacy.statement import Trust
-from medpriv.protocol.settings import MOST_CANDIDATES, TeacherSpec
-from medpriv.segmentation.settings import (
+from medpriv.methods.pate.codecs.settings import CodecSpec
+from medpriv.models.settings import (
     Accelerator,
     BackboneSpec,
     NetworkSpec,
@@ -18,6 +14,10 @@ from medpriv.segmentation.settings import (
     Precision,
     TrainingSpec,
 )
+from medpriv.privacy.statement import Trust
+from medpriv.protocol.settings import MOST_CANDIDATES, TeacherSpec
+from medpriv.support.limits import MOST_STEPS
+from medpriv.support.spec import Location, Millimetres, Patients, Scale, Spec, within
 
 #: The name of the one site that holds all patients in a pooled study.
 POOLED_SITE = "pooled"

@@ -11,12 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from medpriv._errors import MedprivError
-from medpriv._files import file_sha256, read_json
+from medpriv.models.model import ModelSpec, provenance_of, read_model_json
+from medpriv.models.settings import NetworkSpec
 from medpriv.privacy.provenance import Origin, Provenance, distinct, weight_marks
 from medpriv.privacy.register import Register
-from medpriv.segmentation.model import ModelSpec, provenance_of, read_model_json
-from medpriv.segmentation.settings import NetworkSpec
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import file_sha256, read_json
 from medpriv.volumes.scans import Task
 
 #: Where a model folder, a release and a MONAI bundle keep their weights.

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_json
-from medpriv._spec import digest
 from medpriv.clustering.estimator import LabelClustering
 from medpriv.clustering.folder import label_maps
 from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.workshop import Workshop
-from medpriv.segmentation.model import Model, Segmenter
+from medpriv.models.model import Model, Segmenter
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_json
+from medpriv.support.spec import digest
 from medpriv.volumes.preparing import prepare_mask
 from medpriv.volumes.scans import read_image
 from medpriv.volumes.store import StoredScan

@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically, write_json
 from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.merging import Consensus, collect_votes, merge_answers
 from medpriv.coordinator.method import Method, Preview, Product
 from medpriv.coordinator.workshop import Workshop
+from medpriv.models.model import Segmenter, load_model, read_model_json
 from medpriv.privacy.statement import Statement
 from medpriv.protocol.probe import probe_plan
 from medpriv.protocol.validation import Candidate, ValidationRequest
 from medpriv.report.scores import NoisyScore
-from medpriv.segmentation.model import Segmenter, load_model, read_model_json
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically, write_json
 
 FORMAT = 1
 _MODELS_LIMIT = (

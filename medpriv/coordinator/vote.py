@@ -8,27 +8,27 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._spec import digest
 from medpriv.coordinator import codec_source
 from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.merging import Consensus, collect_votes, merge_answers
 from medpriv.coordinator.method import Method, Preview
 from medpriv.coordinator.selection import MOST_NOISE, affordable_scans, representative_scans
 from medpriv.coordinator.settings import Recipe
-from medpriv.ensemble.codecs.base import Codec
-from medpriv.ensemble.codecs.catalogue import make_codec, save_codec
-from medpriv.ensemble.codecs.settings import FittedSettings
 from medpriv.ensemble.voting import VotePlan, noise_on_mean, plan_vote
+from medpriv.methods.pate.codecs.base import Codec
+from medpriv.methods.pate.codecs.catalogue import make_codec, save_codec
+from medpriv.methods.pate.codecs.settings import FittedSettings
+from medpriv.models.inference import largest_component
+from medpriv.models.model import Segmenter
+from medpriv.models.network import freeze
+from medpriv.models.snapping import snap_to_scan, strongest_lesion
+from medpriv.models.weights import tensors_sha256
 from medpriv.privacy.ledger import MAX_ANSWER_BYTES
 from medpriv.privacy.statement import Statement
 from medpriv.protocol.pate import Original, VoteRequest
 from medpriv.protocol.sums import VoteAnswer
-from medpriv.segmentation.inference import largest_component
-from medpriv.segmentation.model import Segmenter
-from medpriv.segmentation.network import freeze
-from medpriv.segmentation.snapping import snap_to_scan, strongest_lesion
-from medpriv.segmentation.weights import tensors_sha256
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import digest
 from medpriv.volumes.preparing import nearest_labels, one_hot, restore_mask
 from medpriv.volumes.scans import read_image
 from medpriv.volumes.store import StoredScan

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Spec, digest
 from medpriv.coordinator.brief import Brief
-from medpriv.segmentation.model import Model, ModelSpec
-from medpriv.segmentation.network import build_network, freeze
-from medpriv.segmentation.painting import Painter
-from medpriv.segmentation.settings import FeatureSpec, NetworkSpec, TrainingSpec
-from medpriv.segmentation.training import train_network
+from medpriv.models.model import Model, ModelSpec
+from medpriv.models.network import build_network, freeze
+from medpriv.models.painting import Painter
+from medpriv.models.settings import FeatureSpec, NetworkSpec, TrainingSpec
+from medpriv.models.training import train_network
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Spec, digest
 from medpriv.volumes.store import StoredScan
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from monai import data as monai_data
 from torch.utils import data
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.ids import IdReader, PatientIds, read_id
 from medpriv.dpsgd.loading import Source, load
 from medpriv.dpsgd.seeding import global_streams_kept
+from medpriv.support.errors import MedprivError
 
 # These visit every item evenly, so Poisson sampling of patients can stand in for them.
 _EVEN_SAMPLERS = (

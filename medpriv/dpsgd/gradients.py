@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.layer_gradients import BatchedPass
 from medpriv.dpsgd.lots import Patient
 from medpriv.dpsgd.passes import keep_freed_memory, pass_size
+from medpriv.support.errors import MedprivError
 
 
 class Block(NamedTuple):

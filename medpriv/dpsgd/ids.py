@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from medpriv._errors import MedprivError
 from medpriv.privacy.people import Person
+from medpriv.support.errors import MedprivError
 
 #: A key of each dataset item, or a function of it.
 IdReader = str | int | Callable[[Any], Any]

@@ -25,11 +25,11 @@ import torch
 from torch.nn import functional
 from torch.utils.data import Dataset
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.cohort import Cohort
 from medpriv.dpsgd.loading import Source, load
 from medpriv.dpsgd.patching import patched
 from medpriv.dpsgd.seeding import global_streams_kept, is_users
+from medpriv.support.errors import MedprivError
 
 _PATIENTS, _REPEATED_PATIENTS, _SEEDS = 16, 2, 12
 _SUMS = 257

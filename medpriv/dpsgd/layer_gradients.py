@@ -10,9 +10,9 @@ from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
-from medpriv._convolutions import convolve
 from medpriv.dpsgd.known_networks import CONVOLUTIONS, NORMS
 from medpriv.dpsgd.patching import patched
+from medpriv.support.convolutions import convolve
 
 _THIN, _LARGE = 16, 2**15
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.cohort import Cohort
 from medpriv.dpsgd.ids import IdReader, read_id
 from medpriv.dpsgd.loading import Source, load
 from medpriv.privacy.randomness import Randomness
+from medpriv.support.errors import MedprivError
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import distributed
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 
 _Result = TypeVar("_Result")
 

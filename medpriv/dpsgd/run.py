@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from medpriv._errors import BudgetError
 from medpriv.dpsgd.cohort import Cohort
 from medpriv.dpsgd.gradients import Objective
 from medpriv.dpsgd.importance import Importance
@@ -18,6 +17,7 @@ from medpriv.privacy.mechanism import Bound, clipped_sum, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
 from medpriv.privacy.tables import Position
+from medpriv.support.errors import BudgetError
 
 
 class PrivateRun:

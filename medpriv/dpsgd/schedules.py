@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.settings import Plan
 from medpriv.privacy.accounting import calibrate
 from medpriv.privacy.budget import (
@@ -21,6 +20,7 @@ from medpriv.privacy.budget import (
 )
 from medpriv.privacy.events import Event
 from medpriv.privacy.tables import Position
+from medpriv.support.errors import MedprivError
 
 _GEOMETRIC_LEVELS = 12  # Tight accounting takes time for each level, so the noise falls in stairs.
 # Candidates for log(last gradient norm / first gradient norm), and the belief before any step.

@@ -8,9 +8,9 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from medpriv._limits import MOST_STEPS, require_within
-from medpriv._spec import Count, Epsilon, Positive, Scale, Spec, within
 from medpriv.privacy.events import Event
+from medpriv.support.limits import MOST_STEPS, require_within
+from medpriv.support.spec import Count, Epsilon, Positive, Scale, Spec, within
 
 ScheduleName = Literal["pur", "geometric", "constant", "pur_literal"]
 Clipping = Literal["flat", "normalised"]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from medpriv import __version__
-from medpriv._files import write_atomically, write_json
 from medpriv.export import wording
 from medpriv.export.runner import network_of
 from medpriv.export.scripts import write_scripts
-from medpriv.segmentation.model import Segmenter
+from medpriv.models.model import Segmenter
+from medpriv.support.files import write_atomically, write_json
 
 FORMAT = 1
 _SCHEMA = (

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from medpriv._errors import MedprivError
-from medpriv._files import read_json, rename_durably, write_json
 from medpriv.export.bundle import write_bundle
 from medpriv.export.onnx_file import require_onnx, write_onnx, write_runner
-from medpriv.segmentation.model import FORMAT, ModelSpec, load_model
+from medpriv.models.model import FORMAT, ModelSpec, load_model
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import read_json, rename_durably, write_json
 
 
 @dataclass(frozen=True)

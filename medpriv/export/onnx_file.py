@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from medpriv import __version__
-from medpriv._errors import MedprivError
 from medpriv.export import wording
 from medpriv.export.scripts import write_scripts
-from medpriv.segmentation.model import Segmenter
-from medpriv.segmentation.network import class_probabilities
-from medpriv.segmentation.networks.head import directions_of
+from medpriv.models.model import Segmenter
+from medpriv.models.network import class_probabilities
+from medpriv.models.networks.head import directions_of
+from medpriv.support.errors import MedprivError
 
 FORMAT = 1
 OPSET = 18  # The first whose Resize can smooth before it shrinks.

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from medpriv.export.runner import label_scans
-from medpriv.segmentation.frames import Frame
-from medpriv.segmentation.inference import slide
-from medpriv.segmentation.model import Model, ModelSpec, Segmenter, Spacing
-from medpriv.segmentation.outlines import lesion_maps
-from medpriv.segmentation.settings import OutlineSpec
+from medpriv.features.frames import Frame
+from medpriv.models.inference import slide
+from medpriv.models.model import Model, ModelSpec, Segmenter, Spacing
+from medpriv.models.outlines import lesion_maps
+from medpriv.models.settings import OutlineSpec
 from medpriv.volumes.preparing import BACKGROUND
 
 

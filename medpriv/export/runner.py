@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._names import printable
-from medpriv.segmentation.label_inputs import find_scans
-from medpriv.segmentation.labelling import TABLE, Labeller
-from medpriv.segmentation.model import Segmenter, load_model
+from medpriv.labelling.inputs import find_scans
+from medpriv.labelling.labeller import TABLE, Labeller
+from medpriv.models.model import Segmenter, load_model
+from medpriv.support.errors import MedprivError
+from medpriv.support.names import printable
 
 
 def load_bundle(root: str) -> Segmenter:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from medpriv.segmentation.inference import AIR_LEVEL
-from medpriv.segmentation.model import ModelSpec
+from medpriv.models.inference import AIR_LEVEL
+from medpriv.models.model import ModelSpec
 from medpriv.volumes.preparing import BACKGROUND, BRIGHTEST
 
 REMEDY = (

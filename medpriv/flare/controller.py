@@ -11,12 +11,12 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from medpriv._errors import MedprivError
 from medpriv.coordinator.links import Reply
 from medpriv.flare.kits import SITE_CONFIGS, TASK
 from medpriv.study.config_file import load_config
 from medpriv.study.run import run_setup
 from medpriv.study.setups import Coordinated
+from medpriv.support.errors import MedprivError
 
 
 class StudyController(Controller):

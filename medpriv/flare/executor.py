@@ -22,8 +22,8 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from medpriv._threads import exit_with_parent
 from medpriv.flare.kits import POINTER, SITE_CONFIGS
+from medpriv.support.threads import exit_with_parent
 
 _held = ExitStack()
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically, write_json
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically, write_json
 
 TASK = "medpriv"
 #: In a site's kit, the file that holds the path of its config.

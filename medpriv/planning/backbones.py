@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv.segmentation.backbone import Backbone
-from medpriv.segmentation.settings import BackboneSpec
+from medpriv.features.backbone import Backbone
+from medpriv.models.settings import BackboneSpec
+from medpriv.support.errors import MedprivError
 
 _USUAL = BackboneSpec().name
 _USUAL_SIZES = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from medpriv._errors import MedprivError
 from medpriv.coordinator.settings import Recipe
+from medpriv.models.cost import in_bytes, in_time
+from medpriv.models.settings import BackboneSpec
 from medpriv.planning.noise import noise_of
 from medpriv.planning.outline import Outline
 from medpriv.planning.references import in_ratio, least_useful_ratio
 from medpriv.planning.traffic import traffic_of
 from medpriv.planning.work import needs_of
-from medpriv.segmentation.cost import in_bytes, in_time
-from medpriv.segmentation.settings import BackboneSpec
+from medpriv.support.errors import MedprivError
 
 _TRUSTS = {
     "probe": ("site", "secure_sum", "aggregator"),

@@ -1,11 +1,11 @@
 """A study's forecast, in words."""
 
+from medpriv.models.cost import in_bytes, in_time
 from medpriv.planning.noise import noise_of
 from medpriv.planning.outline import Outline
 from medpriv.planning.references import reference_notes
 from medpriv.planning.traffic import traffic_of
 from medpriv.planning.work import Needs, needs_of
-from medpriv.segmentation.cost import in_bytes, in_time
 
 
 def describe(study: Outline, here: Needs) -> list[str]:

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from medpriv._errors import MedprivError
 from medpriv.coordinator.heads import affordable_components, head_spec, probe_noise
 from medpriv.coordinator.settings import Recipe
 from medpriv.coordinator.vote import vote_plans
 from medpriv.ensemble.voting import VotePlan
+from medpriv.features.backbone import Backbone
+from medpriv.models.cost import ScanSizes
+from medpriv.models.settings import FeatureSpec, NetworkSpec
 from medpriv.privacy.accounting import check_target
-from medpriv.segmentation.backbone import Backbone
-from medpriv.segmentation.cost import ScanSizes
-from medpriv.segmentation.settings import FeatureSpec, NetworkSpec
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.scans import Task
 
 

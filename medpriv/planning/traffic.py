@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from medpriv.ensemble.codecs.catalogue import load_codec, make_codec
-from medpriv.ensemble.codecs.settings import PcaSettings
+from medpriv.methods.pate.codecs.catalogue import load_codec, make_codec
+from medpriv.methods.pate.codecs.settings import PcaSettings
+from medpriv.models.network import count_weights
 from medpriv.planning.outline import Outline
 from medpriv.protocol.pate import voted_shape
-from medpriv.segmentation.network import count_weights
 from medpriv.volumes.store import HEAD_SHARE
 
 _ENVELOPE = 900  # A message's settings or statement.

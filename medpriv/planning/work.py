@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from medpriv.coordinator.heads import PAINTED_SLICES, WHITENED_SLICES
-from medpriv.ensemble.codecs.settings import AutoencoderSettings, PcaSettings
+from medpriv.methods.pate.codecs.settings import AutoencoderSettings, PcaSettings
+from medpriv.models import cost
+from medpriv.models.cost import Cost, ScanSizes
+from medpriv.models.network import count_weights
+from medpriv.models.pace import measure_pace
 from medpriv.planning.outline import Outline
 from medpriv.planning.traffic import traffic_of, whitening_bytes
 from medpriv.protocol.pate import voted_shape
-from medpriv.segmentation import cost
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.network import count_weights
-from medpriv.segmentation.pace import measure_pace
 from medpriv.site.workers import Workers
 from medpriv.volumes.store import stored_bytes
 

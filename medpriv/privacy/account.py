@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from medpriv._errors import BudgetError, MedprivError
 from medpriv.privacy.budget import Budget, EarlierRelease, Exposure, RenyiFilter, continues
 from medpriv.privacy.events import AnyEvent
 from medpriv.privacy.ledger import POOLED, Ledger, ledgers_in, usable
@@ -18,6 +17,7 @@ from medpriv.privacy.provenance import Inherited
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.statement import Purpose, SiteStatement
 from medpriv.privacy.tables import Answer, Cap, Position, Run, Tables
+from medpriv.support.errors import BudgetError, MedprivError
 
 _LARGE_ANSWER = 2**15
 

@@ -8,9 +8,9 @@ from functools import lru_cache, reduce
 from dp_accounting import NeighboringRelation, gaussian_mechanism
 from dp_accounting.pld import privacy_loss_distribution as pld
 
-from medpriv._errors import MedprivError
-from medpriv._limits import LEAST_EPSILON, MOST_EPSILON, require_within
 from medpriv.privacy.events import Event
+from medpriv.support.errors import MedprivError
+from medpriv.support.limits import LEAST_EPSILON, MOST_EPSILON, require_within
 
 # Plans aim just under the target, so that another accountant's round-off does not pass it.
 _LOWEST_SHARE, _HIGHEST_SHARE = 0.992, 0.998

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln
 
-from medpriv._errors import BudgetError, MedprivError
 from medpriv.privacy.accounting import check_target, gaussian_mu, plan_epsilon
 from medpriv.privacy.events import AnyEvent, Event, PureEvent, same_mechanism
+from medpriv.support.errors import BudgetError, MedprivError
 
 Floats = NDArray[np.float64]
 Sampler = Literal["constrained", "coreset", "uniform"]

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
-from medpriv._errors import MedprivError
-from medpriv._files import DISK_IS_FULL, free_bytes
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import DISK_IS_FULL, free_bytes
 
 _NETWORK_KINDS = re.compile(
     r"nfs\d?|cifs|smb.*|afpfs|webdav|9p|afs|ceph|lustre|gpfs|beegfs|vboxsf|drvfs|fuse\..+"

@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from medpriv._files import write_atomically
 from medpriv.privacy import database
 from medpriv.privacy.database import DamageError
 from medpriv.privacy.tables import checksum
+from medpriv.support.files import write_atomically
 
 FORMAT = 1
 _TABLES = (

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
 from medpriv.privacy import database
 from medpriv.privacy.tables import Cap, Run, Tables, blank_ledger
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
 
 MAX_ANSWER_BYTES = 900_000_000  # SQLite holds at most 1e9 in one value.
 #: Ledgers of a whole study. Their runs are also in the sites' ledgers, which know the patients.

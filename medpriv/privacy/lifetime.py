@@ -14,9 +14,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from medpriv._errors import BudgetError
 from medpriv.privacy.budget import ORDERS, EarlierRelease, Exposure, GaussianFilter, RenyiFilter
 from medpriv.privacy.tables import Cap, Run
+from medpriv.support.errors import BudgetError
 
 _ROUND_OFF, _USUAL_DELTA = 1 + 1e-12, 1e-5
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from medpriv._names import identity
+from medpriv.support.names import identity
 
 #: The first letter of a mark says what it is a hash of.
 ID, DICOM_ID, SCAN = "i", "p", "s"

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Positive, Spec, digest
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Positive, Spec, digest
 
 MARK_BYTES = 8
 _MOST_VALUES, _FEWEST_OF_EACH_SIGN = 2**14, 64

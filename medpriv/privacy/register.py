@@ -18,7 +18,6 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_data_path
 
-from medpriv._errors import MedprivError
 from medpriv.privacy.budget import budget_from_dict
 from medpriv.privacy.journal import Append, Fact, Journal
 from medpriv.privacy.ledger import Ledger, ledgers_in
@@ -27,6 +26,7 @@ from medpriv.privacy.people import SCAN, Marks, Person, is_keyed
 from medpriv.privacy.provenance import MARK_BYTES, Provenance, distinct
 from medpriv.privacy.statement import Purpose
 from medpriv.privacy.tables import Cap, Run, Tables, now
+from medpriv.support.errors import MedprivError
 
 
 def home_folder() -> Path:

@@ -34,7 +34,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 
 STEPS_IN_RADIUS = 2**32
 # With a deviation under 2^20 radii, and under 2^30 patients, a total stays far within 2^63 steps.

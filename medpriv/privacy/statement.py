@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
-from medpriv._spec import explain
 from medpriv.privacy.budget import FixedPlan
 from medpriv.privacy.events import AnyEvent, Event
 from medpriv.privacy.lifetime import Entry, History
 from medpriv.privacy.provenance import Origin, Provenance
 from medpriv.privacy.tables import Run
+from medpriv.support.spec import explain
 
 FORMAT = 1
 #: Who adds the noise, from the least trust to the most: each site all of it, each site a share of

@@ -5,11 +5,11 @@ from typing import Self
 
 import torch
 
-from medpriv._spec import Count, Positive, Spec
 from medpriv.dpsgd.schedules import Fixed
 from medpriv.dpsgd.settings import RoundSettings
 from medpriv.protocol.messages import Answer, TrainingRequest
 from medpriv.protocol.wire import Message, pack
+from medpriv.support.spec import Count, Positive, Spec
 
 PLAN, ACCEPTANCE, ROUND, UPDATE = "training plan", "acceptance", "round", "update"
 MASKED_UPDATE = "masked update"

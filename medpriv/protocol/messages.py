@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Spec
+from medpriv.models.settings import FeatureSpec, NetworkSpec, TrainingSpec
 from medpriv.privacy.budget import FixedPlan, SharedPlan
 from medpriv.privacy.provenance import Inherited
 from medpriv.privacy.statement import SiteStatement
-from medpriv.segmentation.settings import FeatureSpec, NetworkSpec, TrainingSpec
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Spec
 from medpriv.volumes.scans import Task
 
 #: Room in an answer for the site's statement, which lists its earlier runs.

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Count, Positive, Spec, digest
-from medpriv.ensemble.codecs.base import Codec
-from medpriv.ensemble.codecs.catalogue import make_codec
-from medpriv.ensemble.codecs.settings import CodecSettings, CodecSpec
 from medpriv.ensemble.voting import VotePlan, plan_vote
+from medpriv.methods.pate.codecs.base import Codec
+from medpriv.methods.pate.codecs.catalogue import make_codec
+from medpriv.methods.pate.codecs.settings import CodecSettings, CodecSpec
+from medpriv.models.network import build_network
+from medpriv.models.settings import FeatureSpec, NetworkSpec, TrainingSpec
+from medpriv.models.weights import tensors_sha256
 from medpriv.privacy.statement import Trust
 from medpriv.protocol.settings import TeacherSpec
 from medpriv.protocol.sums import SumRequest
 from medpriv.protocol.wire import COMPACT_SCANS, FORMAT, Message, pack
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.settings import FeatureSpec, NetworkSpec, TrainingSpec
-from medpriv.segmentation.weights import tensors_sha256
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Count, Positive, Spec, digest
 from medpriv.volumes.compact import Cropped
 from medpriv.volumes.geometry import MAX_VALUES, Grid
 from medpriv.volumes.scans import Task

@@ -2,10 +2,10 @@
 
 import torch
 
-from medpriv._spec import Positive
 from medpriv.dpsgd.settings import DpsgdSpec
 from medpriv.protocol.messages import Answer, Stated, TrainingRequest
 from medpriv.protocol.wire import Message
+from medpriv.support.spec import Positive
 
 MODEL_REQUEST, MODEL = "model request", "model"
 

@@ -1,10 +1,10 @@
 """The messages of a probe: a public whitening out, and one noisy vector a site back."""
 
-from medpriv._spec import Positive
 from medpriv.ensemble.voting import VotePlan, plan_vote
+from medpriv.models.settings import FeatureSpec
 from medpriv.privacy.statement import Trust
 from medpriv.protocol.sums import SumRequest
-from medpriv.segmentation.settings import FeatureSpec
+from medpriv.support.spec import Positive
 from medpriv.volumes.scans import Task
 
 PROBE = "probe request"

@@ -10,11 +10,11 @@ import yaml
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from medpriv._errors import MedprivError
-from medpriv._files import read_json, write_atomically, write_json
-from medpriv._names import identity
-from medpriv._spec import digest
-from medpriv._yaml import read_yaml
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import read_json, write_atomically, write_json
+from medpriv.support.names import identity
+from medpriv.support.spec import digest
+from medpriv.support.yaml_files import read_yaml
 
 FORMAT = 1
 #: The roster's name for the one party that is no site.

@@ -1,7 +1,7 @@
 """The settings that a request for votes carries. Reading them needs no PyTorch."""
 
-from medpriv._spec import Patients, Spec
-from medpriv.segmentation.settings import NetworkSpec, TrainingSpec
+from medpriv.models.settings import NetworkSpec, TrainingSpec
+from medpriv.support.spec import Patients, Spec
 
 #: The most models that one validation may compare.
 MOST_CANDIDATES = 8

@@ -12,10 +12,10 @@ from collections.abc import Collection
 from cryptography.exceptions import InvalidSignature
 from pydantic import ValidationError
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Spec
 from medpriv.protocol.roster import COORDINATOR, Party
 from medpriv.protocol.wire import SIGNED
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Spec
 
 #: Room for the lines that signing adds.
 SEAL_BYTES = 2**13

@@ -11,18 +11,18 @@ from typing import Self
 import torch
 from pydantic import Field
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Positive, Spec
 from medpriv.ensemble.voting import VotePlan
+from medpriv.features.tokens import Features
+from medpriv.models.model import AveragedModel, HeadModel, Model, ModelSpec, Segmenter
+from medpriv.models.network import build_network
+from medpriv.models.settings import FeatureSpec, NetworkSpec, TrainingSpec
 from medpriv.privacy.statement import Trust
 from medpriv.protocol.probe import probe_plan
 from medpriv.protocol.settings import MOST_CANDIDATES
 from medpriv.protocol.sums import SumRequest
 from medpriv.protocol.wire import Message, pack
-from medpriv.segmentation.features import Features
-from medpriv.segmentation.model import AveragedModel, HeadModel, Model, ModelSpec, Segmenter
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.settings import FeatureSpec, NetworkSpec, TrainingSpec
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Positive, Spec
 from medpriv.volumes.scans import Task
 
 VALIDATION = "validation request"

@@ -14,9 +14,9 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from medpriv._errors import MedprivError
-from medpriv._spec import explain
-from medpriv.segmentation.weights import tensor_bytes
+from medpriv.models.weights import tensor_bytes
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import explain
 
 FORMAT = 1
 _START = b"medpriv message "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from medpriv import __version__
-from medpriv._files import file_sha256
+from medpriv.support.files import file_sha256
 
 
 @dataclass(frozen=True)

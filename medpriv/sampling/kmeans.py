@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Count, Positive, Spec
 from medpriv.clustering.inputs import to_numpy
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Floats, PurePlan, Sampler
@@ -18,6 +16,8 @@ from medpriv.privacy.mechanism import Bound, Weighted, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.statement import Purpose, Statement
 from medpriv.sampling.importance import keep_chances, plan_sampling
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Count, Positive, Spec
 
 _PUBLIC_START = "Each record is taken to be one patient. The bound and the start must be public."
 

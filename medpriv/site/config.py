@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
-from medpriv._identities import Identities
-from medpriv._spec import Count, Millimetres, Place, Positive, Processes, Spec, within
-from medpriv._yaml import read_yaml
-from medpriv.segmentation.settings import Accelerator, Precision
+from medpriv.models.settings import Accelerator, Precision
+from medpriv.support.identities import Identities
+from medpriv.support.spec import Count, Millimetres, Place, Positive, Processes, Spec, within
+from medpriv.support.yaml_files import read_yaml
 
 
 class Policy(Spec):

@@ -8,11 +8,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_json
-from medpriv._names import RESPELLED_IDS
-from medpriv._spec import Stored
 from medpriv.privacy.randomness import Randomness
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_json
+from medpriv.support.names import RESPELLED_IDS
+from medpriv.support.spec import Stored
 
 FORMAT = 1
 

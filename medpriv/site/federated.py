@@ -8,13 +8,17 @@ from safetensors.torch import load_file, save
 from torch.nn.utils import vector_to_parameters
 from torch.utils.data import DataLoader
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
 from medpriv.dpsgd.cohort import find_cohort
 from medpriv.dpsgd.pure import PureObjective
 from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.schedules import Fixed
+from medpriv.models import cost
+from medpriv.models.cost import Cost, ScanSizes
+from medpriv.models.model import WHITENING_FILE
+from medpriv.models.network import build_network, count_weights
+from medpriv.models.settings import NO_LOSS_SCALER
+from medpriv.models.training import pick_device, training_module
 from medpriv.privacy.account import Account
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.federated import (
@@ -28,15 +32,11 @@ from medpriv.protocol.federated import (
 )
 from medpriv.protocol.messages import Declaration
 from medpriv.protocol.wire import Message, pack
-from medpriv.segmentation import cost
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.model import WHITENING_FILE
-from medpriv.segmentation.network import build_network, count_weights
-from medpriv.segmentation.settings import NO_LOSS_SCALER
-from medpriv.segmentation.training import pick_device, training_module
 from medpriv.site.config import Policy
 from medpriv.site.patches import patient_loader
 from medpriv.site.premises import Responder
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
 
 
 class RoundTaker(Responder[TrainingPlan]):

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv.volumes.formats import find_volumes, read_outlines, read_volume
+from medpriv.support.errors import MedprivError
+from medpriv.volumes.formats import find_volumes, read_named_segments, read_volume
 from medpriv.volumes.geometry import Grid
 from medpriv.volumes.identities import outline_mark
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, read_manifest
@@ -70,7 +70,7 @@ def _own_hashes(case: Case, task: Task) -> list[bytes | None]:
     """Named segments are filled on each sequence's grid, as a copy may have been made on any."""
     if not case.mask:
         return []
-    if not read_outlines(case.mask):
+    if not read_named_segments(case.mask):
         return [_outline_hash(case.mask, read_volume(case.mask)[1], task)]
     _, grid = read_image(case.images)
     grids = (grid, *grid.others)

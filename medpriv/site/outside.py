@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._names import identity
 from medpriv.protocol.pate import Original, VoteRequest
 from medpriv.site.teachers import Voting
+from medpriv.support.errors import MedprivError
+from medpriv.support.names import identity
 from medpriv.volumes.formats import find_volumes, format_of, naming, read_volume, volume_stem
 from medpriv.volumes.geometry import Grid, align
 from medpriv.volumes.manifest import Case, raise_faults

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from medpriv.segmentation.patches import Batch, PatchSampler
-from medpriv.segmentation.settings import NetworkSpec, TrainingSpec
+from medpriv.models.patches import Batch, PatchSampler
+from medpriv.models.settings import NetworkSpec, TrainingSpec
 from medpriv.volumes.store import StoredScan
 
 

@@ -8,24 +8,24 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
-from medpriv._spec import digest
-from medpriv.ensemble.codecs.base import Codec
+from medpriv.methods.pate.codecs.base import Codec
+from medpriv.models import cost
+from medpriv.models.cost import Cost, ScanSizes
+from medpriv.models.weights import tensor_bytes
 from medpriv.privacy.account import Account
 from medpriv.privacy.ledger import MAX_ANSWER_BYTES
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.pate import VOTE, VoteRequest, voted_shape
 from medpriv.protocol.sums import VoteAnswer
 from medpriv.protocol.wire import Message
-from medpriv.segmentation import cost
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.weights import tensor_bytes
 from medpriv.site.config import Policy
 from medpriv.site.deal import load_or_deal
 from medpriv.site.outside import outside_teachers
 from medpriv.site.sums import Summer
 from medpriv.site.teachers import Teacher, Voting
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.spec import digest
 from medpriv.volumes.store import StoredScan
 
 _MOST_CELLS = 2**21

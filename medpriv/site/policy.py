@@ -2,12 +2,12 @@
 
 import math
 
-from medpriv._errors import MedprivError
+from medpriv.models.cost import Cost
+from medpriv.models.network import count_weights
 from medpriv.protocol.messages import Parties, Request
 from medpriv.protocol.roster import Party
-from medpriv.segmentation.cost import Cost
-from medpriv.segmentation.network import count_weights
 from medpriv.site.config import Policy
+from medpriv.support.errors import MedprivError
 
 # Far above what is useful. They keep even the forecast of a stranger's request quick.
 _MOST_LAYERS, _MOST_ACTIVATIONS = 8, 2**32

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 
-from medpriv._errors import MedprivError
-from medpriv._spec import digest
 from medpriv.dpsgd.cohort import Cohort, find_cohort
 from medpriv.dpsgd.gradients import Objective
 from medpriv.dpsgd.lightning.stepper import Stepper
@@ -18,18 +16,20 @@ from medpriv.dpsgd.lightning.steps import Fit, PrivateSteps
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.schedules import make_schedule
 from medpriv.dpsgd.settings import Plan
+from medpriv.models import cost
+from medpriv.models.cost import Cost, ScanSizes
+from medpriv.models.network import build_network
+from medpriv.models.training import fit, train_network, training_module
 from medpriv.privacy.account import Account
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.statement import Purpose, SiteStatement
 from medpriv.protocol.pooled import MODEL, MODEL_REQUEST, ModelAnswer, ModelRequest, weights_in
 from medpriv.protocol.wire import Message, pack
-from medpriv.segmentation import cost
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.training import fit, train_network, training_module
 from medpriv.site.config import Policy
 from medpriv.site.patches import patient_loader
 from medpriv.site.premises import Responder
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import digest
 from medpriv.volumes.store import StoredScan
 
 

@@ -9,23 +9,23 @@ from typing import Generic, TypeVar
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._progress import Progress, no_progress
 from medpriv.dpsgd.pure import PureObjective
+from medpriv.features.backbone import find_backbone
+from medpriv.features.tokens import Features
+from medpriv.models import cost
+from medpriv.models.cost import Cost, ScanSizes
+from medpriv.models.module import SegmentationModule
+from medpriv.models.settings import NO_LOSS_SCALER, FeatureSpec
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
 from medpriv.protocol.messages import Request, TrainingRequest
 from medpriv.protocol.roster import Party
 from medpriv.protocol.wire import Message
-from medpriv.segmentation import cost
-from medpriv.segmentation.backbone import find_backbone
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.features import Features
-from medpriv.segmentation.module import SegmentationModule
-from medpriv.segmentation.settings import NO_LOSS_SCALER, FeatureSpec
 from medpriv.site.config import Policy
 from medpriv.site.workers import Workers
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import Progress, no_progress
 from medpriv.volumes.manifest import Case
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import StoredScan, prepare_case, store_case

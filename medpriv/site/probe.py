@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
+from medpriv.features.tokens import Features
+from medpriv.models.cost import Cost, ScanSizes
 from medpriv.privacy.account import Account
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.probe import PROBE, ProbeRequest
 from medpriv.protocol.wire import Message
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.features import Features
 from medpriv.site.config import Policy
 from medpriv.site.sums import Summer
 from medpriv.volumes.store import prepare_case

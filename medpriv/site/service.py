@@ -8,11 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._files import exclusive_folder, read_json, write_json
-from medpriv._names import identity
-from medpriv._progress import Progress, no_progress
-from medpriv._scratch import claimed, scratch_of
+from medpriv.models.cost import Cost, ScanSizes
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.tables import Cap
@@ -21,11 +17,15 @@ from medpriv.protocol.messages import Parties, Request
 from medpriv.protocol.roster import Party
 from medpriv.protocol.signatures import without_signature
 from medpriv.protocol.wire import require_size, unpack
-from medpriv.segmentation.cost import Cost, ScanSizes
 from medpriv.site.config import SiteConfig
 from medpriv.site.premises import Premises
 from medpriv.site.site import Site
 from medpriv.site.workers import Workers
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import exclusive_folder, read_json, write_json
+from medpriv.support.names import identity
+from medpriv.support.progress import Progress, no_progress
+from medpriv.support.scratch import claimed, scratch_of
 from medpriv.volumes.checks import survey_cases
 from medpriv.volumes.manifest import PRIVATE_SPLITS, read_manifest
 

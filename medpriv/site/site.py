@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from medpriv._errors import MedprivError
 from medpriv.protocol.federated import PLAN, ROUND
 from medpriv.protocol.messages import Request
 from medpriv.protocol.pate import VOTE
@@ -22,6 +21,7 @@ from medpriv.site.pooled import ModelTrainer
 from medpriv.site.premises import Premises, Responder
 from medpriv.site.probe import Prober
 from medpriv.site.validation import Validator
+from medpriv.support.errors import MedprivError
 
 #: Who answers each kind of message.
 RESPONDERS: dict[str, type[Responder[Any]]] = {

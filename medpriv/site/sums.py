@@ -6,13 +6,13 @@ from typing import ClassVar, TypeVar
 
 import torch
 
-from medpriv._files import write_atomically
 from medpriv.privacy.account import Account
 from medpriv.privacy.mechanism import clipped_sum, decode_answer, encode_answer, noisy_sum
 from medpriv.privacy.statement import Purpose
 from medpriv.privacy.tables import Answer
 from medpriv.protocol.sums import SumRequest, VoteAnswer
 from medpriv.site.premises import Responder
+from medpriv.support.files import write_atomically
 
 _Request = TypeVar("_Request", bound=SumRequest)
 

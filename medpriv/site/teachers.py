@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._spec import digest
-from medpriv.ensemble.codecs.base import Codec
+from medpriv.methods.pate.codecs.base import Codec
+from medpriv.models.inference import predict
+from medpriv.models.network import build_network
+from medpriv.models.training import pick_device, train_network
+from medpriv.models.weights import load_weights, save_weights
 from medpriv.privacy.provenance import Provenance
 from medpriv.protocol.settings import TeacherSpec
-from medpriv.segmentation.inference import predict
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.training import pick_device, train_network
-from medpriv.segmentation.weights import load_weights, save_weights
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import digest
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import Case
 from medpriv.volumes.scans import Task

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from medpriv._errors import MedprivError
+from medpriv.models import cost
+from medpriv.models.cost import Cost, ScanSizes
+from medpriv.models.metrics import mean_dice, overlaps_by_patient
+from medpriv.models.model import Segmenter
+from medpriv.models.training import pick_device
 from medpriv.privacy.account import Account
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.validation import VALIDATION, ValidationRequest
 from medpriv.protocol.wire import Message
-from medpriv.segmentation import cost
-from medpriv.segmentation.cost import Cost, ScanSizes
-from medpriv.segmentation.metrics import mean_dice, overlaps_by_patient
-from medpriv.segmentation.model import Segmenter
-from medpriv.segmentation.training import pick_device
 from medpriv.site.config import Policy
 from medpriv.site.sums import Summer
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import Case
 from medpriv.volumes.scans import read_image

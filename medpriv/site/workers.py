@@ -12,8 +12,8 @@ from typing import Self, TypeVar
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._threads import exit_with_parent, map_in_order, without_main_script
+from medpriv.support.errors import MedprivError
+from medpriv.support.threads import exit_with_parent, map_in_order, without_main_script
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

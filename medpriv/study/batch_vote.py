@@ -6,22 +6,22 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from medpriv._errors import MedprivError
-from medpriv._files import read_json
-from medpriv._names import RESPELLED_IDS
-from medpriv._progress import Progress
 from medpriv.coordinator.codec_source import FILE_NAME
 from medpriv.coordinator.pate import LaterVote
-from medpriv.ensemble.codecs.settings import FittedSettings
+from medpriv.labelling.inputs import find_scans
+from medpriv.methods.pate.codecs.settings import FittedSettings
+from medpriv.models.model import load_model
+from medpriv.models.settings import TrainingSpec
 from medpriv.privacy.provenance import Origin
-from medpriv.segmentation.label_inputs import find_scans
-from medpriv.segmentation.model import load_model
-from medpriv.segmentation.settings import TrainingSpec
 from medpriv.site.guards import Protected
 from medpriv.study.config_file import load_config
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
 from medpriv.study.setups import Prepared, Setup, check_device
 from medpriv.study.wiring import Wiring
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import read_json
+from medpriv.support.names import RESPELLED_IDS
+from medpriv.support.progress import Progress
 from medpriv.volumes.checks import survey_cases
 from medpriv.volumes.manifest import Case, read_manifest, released_names
 

@@ -6,11 +6,17 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from medpriv._errors import MedprivError
-from medpriv._identities import Identities
-from medpriv._names import identity
-from medpriv._progress import Progress
-from medpriv._spec import (
+from medpriv.coordinator import settings as coordinator
+from medpriv.dpsgd.settings import DpsgdSpec
+from medpriv.methods.pate.codecs.settings import CodecSpec, LowPassSettings
+from medpriv.models.settings import NO_LOSS_SCALER, Accelerator, AugmentSpec, Precision
+from medpriv.privacy.statement import Trust
+from medpriv.privacy.tables import Cap
+from medpriv.support.errors import MedprivError
+from medpriv.support.identities import Identities
+from medpriv.support.names import identity
+from medpriv.support.progress import Progress
+from medpriv.support.spec import (
     Count,
     Epsilon,
     Location,
@@ -21,12 +27,6 @@ from medpriv._spec import (
     Processes,
     Spec,
 )
-from medpriv.coordinator import settings as coordinator
-from medpriv.dpsgd.settings import DpsgdSpec
-from medpriv.ensemble.codecs.settings import CodecSpec, LowPassSettings
-from medpriv.privacy.statement import Trust
-from medpriv.privacy.tables import Cap
-from medpriv.segmentation.settings import NO_LOSS_SCALER, Accelerator, AugmentSpec, Precision
 from medpriv.volumes.checks import Survey, survey_cases
 from medpriv.volumes.dataset_json import read_dataset_json
 from medpriv.volumes.manifest import Manifest

@@ -10,12 +10,12 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from medpriv._errors import MedprivError
-from medpriv._files import read_json
-from medpriv._floods import MOST_SHOWN, summarised
-from medpriv._spec import faults_of
-from medpriv._yaml import parse_yaml, read_yaml
 from medpriv.study.config import StudyConfig
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import read_json
+from medpriv.support.floods import MOST_SHOWN, summarised
+from medpriv.support.spec import faults_of
+from medpriv.support.yaml_files import parse_yaml, read_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the stock configs inside the package; a checkout holds them beside it.

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import torch
 
-from medpriv._errors import MedprivError
-from medpriv._progress import no_progress
 from medpriv.coordinator.method import Product
 from medpriv.privacy.ledger import ledgers_in
 from medpriv.privacy.provenance import weight_marks
@@ -14,6 +12,8 @@ from medpriv.privacy.register import standing_register
 from medpriv.study.config_file import load_config
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import Wiring
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import no_progress
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.identities import telling_marks
 from medpriv.volumes.manifest import PRIVATE_SPLITS, read_manifest

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from medpriv._errors import MedprivError
-from medpriv._progress import no_progress
 from medpriv.coordinator.heads import HeadWorkshop
 from medpriv.coordinator.method import Method
+from medpriv.models.cost import ScanSizes
 from medpriv.planning.outline import Outline
-from medpriv.segmentation.cost import ScanSizes
 from medpriv.study.config import StudyConfig
 from medpriv.study.wiring import Wiring
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import no_progress
 from medpriv.volumes.formats import count_channels
 from medpriv.volumes.geometry import MAX_VALUES
 from medpriv.volumes.manifest import Case, Manifest, read_manifest

@@ -5,9 +5,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from medpriv._errors import MedprivError
+from medpriv.models.cost import in_bytes
 from medpriv.planning.work import Needs
-from medpriv.segmentation.cost import in_bytes
+from medpriv.support.errors import MedprivError
 
 # A forecast may be off by half. So a run is refused only if even half of it would not fit.
 _PLAINLY, _BARELY = 0.5, 1.5

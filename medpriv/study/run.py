@@ -7,14 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from medpriv._files import rename_durably, write_atomically
-from medpriv._progress import Progress, no_progress
-from medpriv._scratch import scratch_of
-from medpriv._spec import digest
 from medpriv.coordinator.method import Method, Preview
 from medpriv.coordinator.release import naming_backbone, write_models, write_report
 from medpriv.coordinator.validation import Validation, validated
 from medpriv.coordinator.vote import Vote
+from medpriv.models.model import Segmenter, load_model
+from medpriv.models.training import pick_device
 from medpriv.planning.forecast import describe
 from medpriv.planning.work import needs_of
 from medpriv.privacy.account import LedgerBinding
@@ -22,8 +20,6 @@ from medpriv.privacy.budget import Budget
 from medpriv.privacy.ledger import AGGREGATOR
 from medpriv.privacy.statement import Statement
 from medpriv.report.scores import NoisyScore, Score
-from medpriv.segmentation.model import Segmenter, load_model
-from medpriv.segmentation.training import pick_device
 from medpriv.site.pate import Voter
 from medpriv.site.workers import Workers
 from medpriv.study.config_file import dump_config
@@ -34,6 +30,10 @@ from medpriv.study.run_folder import RunFolder
 from medpriv.study.scores import write_scores
 from medpriv.study.setups import Setup
 from medpriv.study.wiring import Wiring
+from medpriv.support.files import rename_durably, write_atomically
+from medpriv.support.progress import Progress, no_progress
+from medpriv.support.scratch import scratch_of
+from medpriv.support.spec import digest
 
 
 @dataclass(frozen=True)

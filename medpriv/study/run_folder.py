@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import Field
 
-from medpriv._errors import MedprivError
-from medpriv._files import exclusive_folder, remove_partial_files, write_json
-from medpriv._names import RESPELLED_IDS
-from medpriv._scratch import claimed, scratch_of
-from medpriv._spec import Stored
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import exclusive_folder, remove_partial_files, write_json
+from medpriv.support.names import RESPELLED_IDS
+from medpriv.support.scratch import claimed, scratch_of
+from medpriv.support.spec import Stored
 
 FORMAT = 1
 PATIENTS_PIN = "the patient list or their files"

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from statistics import fmean
 
-from medpriv._files import write_json
 from medpriv.coordinator.method import Product
+from medpriv.models.metrics import class_score, mean_dice, overlaps_by_patient
+from medpriv.models.model import Segmenter
 from medpriv.report.scores import Score
-from medpriv.segmentation.metrics import class_score, mean_dice, overlaps_by_patient
-from medpriv.segmentation.model import Segmenter
 from medpriv.study.wiring import Wiring
+from medpriv.support.files import write_json
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.scans import read_image
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from medpriv._errors import MedprivError
-from medpriv._progress import Progress
 from medpriv.coordinator.links import Link
 from medpriv.coordinator.method import Method
+from medpriv.models.training import pick_device
 from medpriv.protocol.roster import COORDINATOR, Party
 from medpriv.protocol.signatures import UNSIGNED_WARNING
-from medpriv.segmentation.training import pick_device
 from medpriv.study.config import DataConfig, StudyConfig
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import METHODS, Wiring
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import Progress
 from medpriv.volumes.checks import Survey
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, parse_manifest
 from medpriv.volumes.phantoms import write_phantoms

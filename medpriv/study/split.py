@@ -5,13 +5,13 @@ from pathlib import Path
 
 import yaml
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
-from medpriv._identities import Identities
-from medpriv._names import file_name
 from medpriv.protocol.roster import COORDINATOR, Keys, Roster
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import dump_config
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.identities import Identities
+from medpriv.support.names import file_name
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, read_manifest
 from medpriv.volumes.phantoms import write_phantoms
 from medpriv.volumes.table import write_table

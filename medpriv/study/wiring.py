@@ -5,10 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._names import file_name
-from medpriv._progress import Progress
-from medpriv._spec import digest
 from medpriv.coordinator.brief import Brief
 from medpriv.coordinator.federated import Federated
 from medpriv.coordinator.links import Link, MemoryLink, SignedLink
@@ -18,6 +14,7 @@ from medpriv.coordinator.pooled import Dpsgd, NonPrivate
 from medpriv.coordinator.probe import Probe
 from medpriv.coordinator.settings import POOLED_SITE
 from medpriv.coordinator.validation import Validation
+from medpriv.models.model import provenance_of
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Exposure
 from medpriv.privacy.ledger import AGGREGATOR, EXPOSED, POOLED
@@ -26,7 +23,6 @@ from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.statement import Purpose
 from medpriv.protocol.messages import Request
 from medpriv.protocol.roster import COORDINATOR, Keys, Party, Roster
-from medpriv.segmentation.model import provenance_of
 from medpriv.site.config import OwnPolicy
 from medpriv.site.guards import Protected
 from medpriv.site.premises import Premises
@@ -34,6 +30,10 @@ from medpriv.site.site import Site
 from medpriv.site.workers import Workers
 from medpriv.study.config import StudyConfig
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
+from medpriv.support.errors import MedprivError
+from medpriv.support.names import file_name
+from medpriv.support.progress import Progress
+from medpriv.support.spec import digest
 from medpriv.volumes.checks import Survey
 from medpriv.volumes.identities import are_published
 from medpriv.volumes.manifest import Case, Manifest, mask_names, released_names

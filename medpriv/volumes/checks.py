@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from medpriv._errors import MedprivError
-from medpriv._floods import summarised
-from medpriv._identities import Identities
-from medpriv._progress import Progress, no_progress
-from medpriv._threads import map_ahead
 from medpriv.privacy.people import Person
+from medpriv.support.errors import MedprivError
+from medpriv.support.floods import summarised
+from medpriv.support.identities import Identities
+from medpriv.support.progress import Progress, no_progress
+from medpriv.support.threads import map_ahead
 from medpriv.volumes import scans
 from medpriv.volumes.air import air_warnings
-from medpriv.volumes.formats import read_outlines
+from medpriv.volumes.formats import read_named_segments
 from medpriv.volumes.geometry import Grid
 from medpriv.volumes.identities import dicom_ids, people_in, signature, turned_signature
 from medpriv.volumes.manifest import Case, raise_faults
@@ -140,7 +140,7 @@ def _inspect(case: Case, channels: int | None, task: Task | None) -> Finding:
 
 def _inspect_mask(finding: Finding, path: Path, task: Task | None) -> None:
     grid, labels = finding.grid, task.label_map if task else ()
-    if read_outlines(path):
+    if read_named_segments(path):
         if grid:  # Segments can be judged only on their scan.
             read = task.read_mask_quietly if task else scans.read_segments
             numbers, warnings = read(path, grid) or (np.zeros(1), [])

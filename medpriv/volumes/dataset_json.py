@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from medpriv._errors import MedprivError
-from medpriv._files import parse_json
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import parse_json
 
 FILE_NAME = "dataset.json"
 _IGNORE = "ignore"

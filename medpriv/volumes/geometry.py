@@ -11,7 +11,7 @@ from nibabel import orientations
 from nibabel.affines import apply_affine, voxel_sizes
 from numpy.typing import NDArray
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 
 Array = NDArray[Any]
 MAX_VALUES = 2**29

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medpriv._identities import Identities
-from medpriv._spec import digest
 from medpriv.privacy.people import Person
 from medpriv.privacy.provenance import mark_of
+from medpriv.support.identities import Identities
+from medpriv.support.spec import digest
 from medpriv.volumes.formats import format_of
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case

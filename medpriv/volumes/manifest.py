@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._floods import summarised
-from medpriv._names import identity
+from medpriv.support.errors import MedprivError
+from medpriv.support.floods import summarised
+from medpriv.support.names import identity
 from medpriv.volumes.formats import file_hash, format_of, volume_stem
 from medpriv.volumes.remembered import remembered
 from medpriv.volumes.sequences import column_for, unnamed_channels

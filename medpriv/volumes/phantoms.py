@@ -9,8 +9,8 @@ from nibabel.affines import from_matvec
 from pydantic import Field, NonNegativeInt, model_validator
 from scipy import ndimage
 
-from medpriv._limits import require_within
-from medpriv._spec import Count, Spec, within
+from medpriv.support.limits import require_within
+from medpriv.support.spec import Count, Spec, within
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.table import write_table

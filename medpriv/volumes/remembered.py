@@ -18,8 +18,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from medpriv import __version__
-from medpriv._errors import MedprivError
-from medpriv._spec import digest
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import digest
 from medpriv.volumes.formats import files_of
 
 FORMAT = 1

@@ -12,9 +12,9 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Millimetres, Spec, later
-from medpriv.volumes.formats import Source, is_dicom_mask, naming, read_outlines, read_volume
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Millimetres, Spec, later
+from medpriv.volumes.formats import Source, is_dicom_mask, naming, read_named_segments, read_volume
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import MAX_VALUES, Array, Grid, align, on_first_fit, resample
 from medpriv.volumes.segments import OVERLAP_NOTE, paint
@@ -188,7 +188,7 @@ def read_segments(
     path: Path, grid: Grid, classes: Sequence[str] = ()
 ) -> tuple[Array, list[str]] | None:
     """Return a mask with named segments, and warnings; or ``None`` for any other mask."""
-    if not (outlines := read_outlines(path)):
+    if not (outlines := read_named_segments(path)):
         return None
     with naming(path):
         labels, notes = paint(outlines, grid, classes)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from medpriv._errors import MedprivError
-from medpriv.volumes.formats.outlines import Outlines, Segment
+from medpriv.support.errors import MedprivError
+from medpriv.volumes.formats.named_segments import NamedSegments, Segment
 from medpriv.volumes.geometry import Array, Grid, on_first_fit
 
 OVERLAP_NOTE = "some segments overlap. Those voxels went to the smaller segment."
 _LONGEST_DICOM_NAME = 64
 
 
-def paint(outlines: Outlines, grid: Grid, classes: Sequence[str]) -> tuple[Array, list[str]]:
+def paint(outlines: NamedSegments, grid: Grid, classes: Sequence[str]) -> tuple[Array, list[str]]:
     """Return each voxel's class, counted from 1, and notes for the user.
 
     Without ``classes``, a segment keeps the number that its file gives it.
@@ -67,7 +67,7 @@ def _listed(names: Sequence[str]) -> str:
     return " or ".join(f"'{name}'" for name in names)
 
 
-def _candidates(outlines: Outlines, grid: Grid) -> list[Grid]:
+def _candidates(outlines: NamedSegments, grid: Grid) -> list[Grid]:
     """Return the grids of the sequences on which the mask can have been drawn."""
     grids, frame = [grid, *grid.others], outlines.frame_of_reference
     if named := [own for own in grids if own.series and own.series == outlines.series]:
@@ -81,7 +81,7 @@ def _candidates(outlines: Outlines, grid: Grid) -> list[Grid]:
 
 
 def _fill(
-    numbered: Sequence[tuple[int, Segment]], grid: Grid, outlines: Outlines, notes: list[str]
+    numbered: Sequence[tuple[int, Segment]], grid: Grid, outlines: NamedSegments, notes: list[str]
 ) -> Array:
     try:
         filled = [(number, segment.voxels(grid)) for number, segment in numbered]

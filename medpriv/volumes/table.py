@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
-from medpriv._names import identity
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.names import identity
 
 _LINES_ABOVE_HEADER = 20
 _Lines = list[tuple[int, list[str]]]

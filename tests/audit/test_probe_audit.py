@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("repeatable_keys", "offline")
 
 @pytest.fixture(autouse=True)
 def no_backbone(monkeypatch):
-    monkeypatch.setattr("medpriv.segmentation.backbone._load", None)
+    monkeypatch.setattr("medpriv.features.backbone._load", None)
 
 
 def verdict(trust, canaries=None):

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from medpriv.segmentation import backbone as backbones
-from medpriv.segmentation.features import Features
+from medpriv.features.tokens import Features
+from medpriv.models import backbone as backbones
 from tests.cli.test_site_and_coordinate import REQUEST, altered, coordinate, site, spent
 from tests.helpers import independent_epsilon, read_statement, write_backbone
 

@@ -13,10 +13,10 @@ from medpriv.dpsgd import passes
 from medpriv.dpsgd.importance import Importance
 from medpriv.dpsgd.lots import Patient
 from medpriv.dpsgd.pure import PureObjective
+from medpriv.models.losses import Loss
 from medpriv.privacy import mechanism
 from medpriv.privacy.mechanism import Bound
 from medpriv.privacy.randomness import Randomness
-from medpriv.segmentation.losses import Loss
 from medpriv.volumes.scans import Task
 from tests.dpsgd.support import Module, clipped_sum, records
 

@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from medpriv import MedprivError
-from medpriv.ensemble.codecs.catalogue import fit_codec, load_codec, make_codec, save_codec
-from medpriv.ensemble.codecs.pca import PcaCodec, best_rank, predicted_error
-from medpriv.ensemble.codecs.settings import (
+from medpriv.methods.pate.codecs.catalogue import fit_codec, load_codec, make_codec, save_codec
+from medpriv.methods.pate.codecs.pca import PcaCodec, best_rank, predicted_error
+from medpriv.methods.pate.codecs.settings import (
     AutoencoderSettings,
     LowPassSettings,
     PcaSettings,
     VoxelSettings,
 )
-from medpriv.ensemble.codecs.shapes import Shapes
+from medpriv.methods.pate.codecs.shapes import Shapes
 
 NOISE = 0.03
 SMALL_PCA = PcaSettings(kind="pca", grid=(12, 12, 8))

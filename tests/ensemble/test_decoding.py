@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from medpriv.coordinator.selection import affordable_scans, representative_scans
-from medpriv.ensemble.codecs.blobs import blur
-from medpriv.segmentation.snapping import snap_to_scan, strongest_lesion
+from medpriv.methods.pate.codecs.blobs import blur
+from medpriv.models.snapping import snap_to_scan, strongest_lesion
 from tests.ensemble.test_codecs import ball, dice
 from tests.helpers import task_of
 

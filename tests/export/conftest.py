@@ -9,8 +9,8 @@ import pytest
 import torch
 from scipy import ndimage
 
-from medpriv.segmentation.model import AveragedModel, Model, ModelSpec
-from medpriv.segmentation.network import build_network
+from medpriv.models.model import AveragedModel, Model, ModelSpec
+from medpriv.models.network import build_network
 from medpriv.volumes.scans import Task
 from tests.helpers import ROOT, on_backbone, read_rows, train
 

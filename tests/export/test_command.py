@@ -8,7 +8,7 @@ from monai.bundle import ConfigParser
 from monai.networks.nets import UNet
 from safetensors.torch import load_file
 
-from medpriv.segmentation.model import AveragedModel
+from medpriv.models.model import AveragedModel
 from tests.export.conftest import FORMAT1, STATEMENT, untrained
 from tests.helpers import files_below, medpriv
 

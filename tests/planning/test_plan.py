@@ -8,12 +8,12 @@ import pytest
 
 from medpriv import MedprivError
 from medpriv.coordinator import probe, vote
+from medpriv.features.backbone import load_backbone
 from medpriv.planning.backbones import hollow_backbone
 from medpriv.planning.noise import noise_of
 from medpriv.planning.references import REFERENCES
 from medpriv.planning.traffic import traffic_of
 from medpriv.planning.work import Needs
-from medpriv.segmentation.backbone import load_backbone
 from medpriv.study import room
 from medpriv.study.config_file import find_config, load_config
 from medpriv.study.outlines import stated_outline

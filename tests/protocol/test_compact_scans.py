@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from medpriv import MedprivError
+from medpriv.models.settings import NetworkSpec
 from medpriv.protocol.wire import unpack
-from medpriv.segmentation.settings import NetworkSpec
 from medpriv.volumes.compact import STEP
 from medpriv.volumes.preparing import BACKGROUND
 from tests.site.support import CODEC, ask

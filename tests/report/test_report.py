@@ -75,14 +75,14 @@ def test_chances_are_rounded_up_but_never_to_certainty(chance, text):
 
 
 def test_a_study_gives_a_report_that_can_be_signed_and_matched_with_its_files(config, tmp_path):
-    about = ["--study.name", "A: <b>", "--study.purpose", "Outlines", "--data.test_is_public"]
+    about = ["--study.name", "A: <b>", "--study.purpose", "NamedSegments", "--data.test_is_public"]
     assert train(config, tmp_path, *about, "--method", "federated") == 0
     page = (tmp_path / "release/report.html").read_text()
     for name in ("privacy.json", "model/weights.safetensors", "model/model.json"):
         assert hashlib.sha256((tmp_path / "release" / name).read_bytes()).hexdigest() in page
     for text in (
         "A: &lt;b&gt;",
-        "Outlines",
+        "NamedSegments",
         __version__,
         "in each round",
         "lesion, in 2 patients",

@@ -1,5 +1,5 @@
-from medpriv.ensemble.codecs.lowpass import LowPassCodec
-from medpriv.ensemble.codecs.settings import LowPassSettings
+from medpriv.methods.pate.codecs.lowpass import LowPassCodec
+from medpriv.methods.pate.codecs.settings import LowPassSettings
 from medpriv.protocol.federated import TrainingPlan
 from medpriv.protocol.pate import PublicScan, VoteRequest
 from medpriv.protocol.settings import TeacherSpec

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from medpriv.segmentation import cost
-from medpriv.segmentation.network import build_network
-from medpriv.segmentation.settings import NetworkSpec, TrainingSpec
+from medpriv.models import cost
+from medpriv.models.network import build_network
+from medpriv.models.settings import NetworkSpec, TrainingSpec
 from tests.cli.test_site_and_coordinate import REQUEST, altered, coordinate, site, spent
 from tests.site.support import TASK
 

@@ -6,10 +6,10 @@ import torch
 
 from medpriv import BudgetError
 from medpriv.dpsgd.settings import RoundSettings
+from medpriv.models.network import count_weights
 from medpriv.privacy.randomness import Randomness
 from medpriv.protocol.federated import PLAN, ROUND, RoundRequest, Update
 from medpriv.protocol.wire import checksum, pack, unpack
-from medpriv.segmentation.network import count_weights
 from medpriv.site.config import Policy
 from medpriv.site.site import Site
 from tests.site.support import training_plan

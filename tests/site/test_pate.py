@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from medpriv import MedprivError
-from medpriv.ensemble.codecs.lowpass import LowPassCodec
 from medpriv.ensemble.voting import plan_vote
+from medpriv.methods.pate.codecs.lowpass import LowPassCodec
 from medpriv.site.teachers import Teacher
 from tests.site.support import CODEC, answer, ask, teachers
 

@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from medpriv import MedprivError
-from medpriv._progress import no_progress
+from medpriv.features.backbone import load_backbone
+from medpriv.features.tokens import Features, Reader
+from medpriv.models.settings import NetworkSpec
 from medpriv.privacy.account import LedgerBinding
 from medpriv.protocol.federated import PLAN
 from medpriv.protocol.probe import PROBE, ProbeRequest
 from medpriv.protocol.sums import VoteAnswer
 from medpriv.protocol.wire import pack, unpack
-from medpriv.segmentation.backbone import load_backbone
-from medpriv.segmentation.features import Features, Reader
-from medpriv.segmentation.settings import NetworkSpec
 from medpriv.site.config import Policy
 from medpriv.site.premises import Premises
 from medpriv.site.site import Site
+from medpriv.support.progress import no_progress
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from medpriv.volumes.scans import Task

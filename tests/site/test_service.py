@@ -6,10 +6,10 @@ import yaml
 
 from medpriv import MedprivError
 from medpriv.coordinator.links import MemoryLink
+from medpriv.models.network import build_network
 from medpriv.protocol.federated import PLAN
 from medpriv.protocol.pooled import MODEL_REQUEST, ModelRequest
 from medpriv.protocol.wire import pack
-from medpriv.segmentation.network import build_network
 from medpriv.site import service
 from medpriv.site.config import SiteConfig
 from medpriv.site.service import SiteService

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from medpriv.dpsgd.lightning.stepper import Stepper
+from medpriv.models.model import load_model
 from medpriv.privacy.ledger import Ledger
-from medpriv.segmentation.model import load_model
 from tests.helpers import independent_epsilon, medpriv, read_statement, train
 
 DPSGD = ("--method", "dpsgd", "--dpsgd.schedule", "constant")

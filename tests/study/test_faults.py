@@ -49,7 +49,7 @@ class Run:
             patch.setattr("pathlib.Path.replace", replace)
             patch.setattr("medpriv.site.sums.noisy_sum", noisy_sum)
             patch.setattr("medpriv.dpsgd.run.noisy_sum", noisy_sum)
-            patch.setattr("medpriv.segmentation.training._CHECKPOINT_SECONDS", 0)
+            patch.setattr("medpriv.models.training._CHECKPOINT_SECONDS", 0)
             return train(self.config, self.output, "--method", self.method)
 
     def snapshot(self, folder):

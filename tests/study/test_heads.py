@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from medpriv import MedprivError, load_model
 from medpriv.coordinator.links import MemoryLink
-from medpriv.segmentation.backbone import load_backbone
-from medpriv.segmentation.features import Features, Reader
-from medpriv.segmentation.networks.head import directions_of
+from medpriv.features.backbone import load_backbone
+from medpriv.features.tokens import Features, Reader
+from medpriv.models.networks.head import directions_of
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import (
     files_below,

@@ -7,8 +7,8 @@ from urllib.parse import quote
 import pytest
 import yaml
 
-from medpriv._names import file_name
-from medpriv.segmentation.model import load_model
+from medpriv.models.model import load_model
+from medpriv.support.names import file_name
 from medpriv.volumes.manifest import read_manifest
 from tests.helpers import files_below, medpriv, read_rows, read_statement, train, write_rows
 

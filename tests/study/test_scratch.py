@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from medpriv._floods import summarised
 from medpriv.study.run_folder import RunFolder
+from medpriv.support.floods import summarised
 from medpriv.volumes.store import StoredScan
 from tests.helpers import medpriv, train
 

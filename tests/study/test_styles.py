@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from medpriv.ensemble.site_styles import cluster_codes
-from medpriv.segmentation.model import load_model
+from medpriv.models.model import load_model
 from tests.helpers import files_below, read_statement, train
 
 

@@ -17,7 +17,7 @@ from medpriv.volumes.dicom_masks import rtstruct, seg
 from medpriv.volumes.dicom_masks.contours import polygons
 from medpriv.volumes.dicom_masks.drawing import Drawing
 from medpriv.volumes.dicom_masks.source import SourceSeries
-from medpriv.volumes.formats import read_outlines
+from medpriv.volumes.formats import read_named_segments
 from tests.volumes.dicom_support import AXIAL, OBLIQUE, item, save, write_series
 
 HASH = "0123456789abcdef" * 4
@@ -174,6 +174,8 @@ def test_nested_regions_are_written_whole_and_read_back(writer, tmp_path, caplog
     writer.write(
         path := tmp_path / "mask.dcm", Drawing(labels, task.classes, "0" * 64, task.regions), source
     )
-    sizes = {each.name: len(each.voxels(source.grid)) for each in read_outlines(path).segments}
+    sizes = {
+        each.name: len(each.voxels(source.grid)) for each in read_named_segments(path).segments
+    }
     assert sizes == {"core": 64, "whole": 100, "rim": 36}
     assert np.array_equal(task.read_mask(path, source.grid), labels) and not caplog.text

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from medpriv.segmentation.label_inputs import find_scans
+from medpriv.labelling.inputs import find_scans
 from medpriv.volumes.manifest import read_manifest
 from tests.helpers import masks_below, medpriv, read_rows, train
 

@@ -12,8 +12,6 @@ from lightning import LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from monai.data import MetaTensor
 
-from medpriv._errors import MedprivError
-from medpriv._spec import Positive, Spec
 from medpriv.dpsgd.gradients import plain
 from medpriv.dpsgd.ids import Withheld, parse_ids, person_of
 from medpriv.dpsgd.lightning import refusals
@@ -26,6 +24,8 @@ from medpriv.dpsgd.lightning.takeover import callbacks_of
 from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
 from medpriv.privacy.statement import Statement
 from medpriv.privacy.tables import Cap
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import Positive, Spec
 
 _STARTING_POINT = (
     "All preprocessing is assumed to be public, and so are starting weights that medpriv did not "

@@ -28,10 +28,10 @@ from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from monai.metrics import Cumulative
 from torch import nn
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.lightning.hyperparameters import UnsavedList
 from medpriv.dpsgd.lightning.lazy_copies import View, is_viewed, lazy_class, postpone
 from medpriv.dpsgd.seeding import GENERATORS, is_users, seed_generator
+from medpriv.support.errors import MedprivError
 
 #: Values of these exact types cannot change, so they are shared.
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, object, torch.dtype, torch.device})

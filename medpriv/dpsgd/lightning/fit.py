@@ -11,8 +11,6 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 
-from medpriv._errors import MedprivError
-from medpriv._spec import digest
 from medpriv.dpsgd.cohort import Cohort, find_cohort
 from medpriv.dpsgd.ids import PatientIds, person_of
 from medpriv.dpsgd.item_checks import CaseOrder, check_items, cohort_digest
@@ -28,6 +26,8 @@ from medpriv.dpsgd.settings import Plan, Settings
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.provenance import Provenance, distinct, weight_marks
 from medpriv.privacy.randomness import Randomness
+from medpriv.support.errors import MedprivError
+from medpriv.support.spec import digest
 
 
 @dataclass

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from medpriv._errors import MedprivError
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Budget
 from medpriv.privacy.ledger import Ledger
@@ -17,6 +16,7 @@ from medpriv.privacy.provenance import Inherited, Origin, Provenance
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.statement import Purpose, SiteStatement
 from medpriv.privacy.tables import Cap
+from medpriv.support.errors import MedprivError
 
 _NOTE_BYTES = 2**16
 #: A run's ledger, id, plan and starts, as plain values.

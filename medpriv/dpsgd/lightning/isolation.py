@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import torch
 from monai.data import MetaTensor
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.gradients import FlatLayout, Objective, plain
 from medpriv.dpsgd.known_networks import batch_axes, find_known_network
 from medpriv.dpsgd.lightning.copies import ATOMS, Copier
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.lots import Patient
+from medpriv.support.errors import MedprivError
 
 
 class IsolatedObjective(Objective):

@@ -9,7 +9,7 @@ from lightning import Callback
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, Dataset
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 
 #: Copies an attribute, given its name and its real value.
 CopyAttribute = Callable[[str, Any], Any]

@@ -9,10 +9,10 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.lightning.blanks import BLANKS
 from medpriv.dpsgd.lightning.copies import Copier, Uncopyable
 from medpriv.dpsgd.seeding import find_generators, reseed
+from medpriv.support.errors import MedprivError
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 

@@ -11,9 +11,9 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.known_networks import has_global_hooks
 from medpriv.dpsgd.lightning.takeover import callbacks_of
+from medpriv.support.errors import MedprivError
 
 _PUBLIC_METRICS = ("step", "epoch", "privacy/budget_used", "privacy/noise_multiplier")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

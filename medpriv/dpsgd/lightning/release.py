@@ -13,11 +13,11 @@ import torch
 from lightning import Trainer
 from safetensors.torch import load_file, save
 
-from medpriv._errors import MedprivError
-from medpriv._files import rename_durably, write_atomically, write_json
 from medpriv.dpsgd.gradients import plain
 from medpriv.privacy.statement import Statement
 from medpriv.report.record import Record
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import rename_durably, write_atomically, write_json
 
 
 class FinalWeights:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.gradients import FlatLayout, Objective
 from medpriv.dpsgd.lightning.blanks import Blanks, made_up
 from medpriv.dpsgd.lightning.isolation import IsolatedObjective
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.seeding import global_streams_kept
+from medpriv.support.errors import MedprivError
 
 
 class Stepper:

@@ -12,13 +12,13 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.cohort import Cohort
 from medpriv.dpsgd.lightning.interrupts import Interrupts
 from medpriv.dpsgd.lightning.stepper import Stepper
 from medpriv.dpsgd.lightning.takeover import Takeover
 from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.run import PrivateRun
+from medpriv.support.errors import MedprivError
 
 #: Where a checkpoint keeps its privacy record.
 CHECKPOINT_KEY, CHECKPOINT_FORMAT = "medpriv", 1

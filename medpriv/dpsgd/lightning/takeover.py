@@ -15,8 +15,8 @@ import lightning
 from lightning import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from medpriv._errors import MedprivError
 from medpriv.dpsgd.patching import patched
+from medpriv.support.errors import MedprivError
 
 _TRAINER_METHODS = {
     "fit_loop._data_source.dataloader": [],

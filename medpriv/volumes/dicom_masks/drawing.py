@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from medpriv._files import write_atomically
+from medpriv.support.files import write_atomically
 from medpriv.volumes.geometry import Array
 
 MAKER = "medpriv"

@@ -9,7 +9,7 @@ from pydicom import DataElement, Dataset, config
 from pydicom.datadict import dictionary_VR
 from pydicom.uid import MRImageStorage, generate_uid
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats.dicom import named_series
 from medpriv.volumes.formats.dicom.opening import Plane, parsing
 from medpriv.volumes.formats.dicom.stack import Stack

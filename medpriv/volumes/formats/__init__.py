@@ -1,7 +1,7 @@
 """Finding and reading scans and masks.
 
 Each format has a module, which is listed in ``names.SUFFIXES`` and loaded on first use. It offers
-``read``, ``count_channels`` and ``files``, and ``read_outlines`` if it can name a mask's segments.
+``read``, ``count_channels`` and ``files``, and ``read_named_segments`` if it can name a mask's segments.
 """
 
 import hashlib
@@ -11,10 +11,10 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats import nifti
+from medpriv.volumes.formats.named_segments import NamedSegments
 from medpriv.volumes.formats.names import files_below, format_of, volume_stem
-from medpriv.volumes.formats.outlines import Outlines
 from medpriv.volumes.geometry import Array, Grid
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
     "is_dicom_mask",
     "naming",
     "passed_over",
-    "read_outlines",
+    "read_named_segments",
     "read_volume",
     "volume_stem",
 ]
@@ -51,11 +51,11 @@ def read_volume(path: Source) -> tuple[Array, Grid]:
         return _module(path).read(path) if isinstance(path, Path) else path.read()
 
 
-def read_outlines(path: Path) -> Outlines | None:
+def read_named_segments(path: Path) -> NamedSegments | None:
     """Return a mask's named segments, or ``None`` if the file holds only numbers."""
     with naming(path):
         module = _module(path)
-        return module.read_outlines(path) if hasattr(module, "read_outlines") else None
+        return module.read_named_segments(path) if hasattr(module, "read_named_segments") else None
 
 
 def is_dicom_mask(path: Source) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import SimpleITK
 from nibabel.affines import from_matvec
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.geometry import (
     LPS_TO_RAS,
     Array,

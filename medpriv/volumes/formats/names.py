@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 
 #: The module that reads each suffix. A longer suffix comes before its own ending.
 SUFFIXES = {

@@ -22,8 +22,8 @@ from nibabel.affines import voxel_sizes
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.spatialimages import HeaderDataError
 
-from medpriv._errors import MedprivError
-from medpriv._files import write_atomically
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
 from medpriv.volumes.geometry import (
     Array,
     Grid,

@@ -12,8 +12,8 @@ import nrrd  # type: ignore[import-untyped]
 import numpy as np
 from nibabel.affines import from_matvec
 
-from medpriv._errors import MedprivError
-from medpriv.volumes.formats.outlines import Outlines, Segment
+from medpriv.support.errors import MedprivError
+from medpriv.volumes.formats.named_segments import NamedSegments, Segment
 from medpriv.volumes.geometry import Array, Grid, checked_shape, finite, locate, require_plausible
 
 _SIGNS = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}
@@ -36,7 +36,7 @@ def files(path: Path) -> list[Path]:
     return [path, path.parent / detached] if detached else [path]
 
 
-def read_outlines(path: Path) -> Outlines | None:
+def read_named_segments(path: Path) -> NamedSegments | None:
     with _open(path) as (header, _):
         keys = [key.removesuffix("Name") for key in header if re.fullmatch(r"Segment\d+_Name", key)]
         # Before Slicer 4.11, each segment had a layer to itself, and no number.
@@ -56,7 +56,7 @@ def read_outlines(path: Path) -> Outlines | None:
         listed += len(indices)
     if listed < np.count_nonzero(values):
         raise MedprivError("it holds a label for which its header names no segment")
-    return Outlines(segments)
+    return NamedSegments(segments)
 
 
 @contextmanager

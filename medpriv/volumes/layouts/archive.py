@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from medpriv._names import identity
+from medpriv.support.names import identity
 from medpriv.volumes.formats import format_of, naming
 from medpriv.volumes.formats.dicom import Series, find_series
 from medpriv.volumes.formats.dicom.opening import open_dataset, parsing

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes import dataset_json
 from medpriv.volumes.formats import find_volumes, format_of, passed_over
 from medpriv.volumes.layouts import bids, described, leftovers, named, people

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from medpriv._names import identity
+from medpriv.support.names import identity
 from medpriv.volumes.dataset_json import FILE_NAME, Listed, read_dataset_json
 from medpriv.volumes.formats import volume_stem
 from medpriv.volumes.layouts.found import WHOLE, Candidate, Found, Layout, below

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from medpriv._names import identity
+from medpriv.support.names import identity
 from medpriv.volumes.formats import volume_stem
 from medpriv.volumes.layouts.found import Candidate, Found, Layout
 from medpriv.volumes.layouts.people import folder_trait, person_at, words_of

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from medpriv._errors import MedprivError
-from medpriv._names import identity
+from medpriv.support.errors import MedprivError
+from medpriv.support.names import identity
 from medpriv.volumes.layouts.found import Found, below
 from medpriv.volumes.sequences import guess_sequence
 

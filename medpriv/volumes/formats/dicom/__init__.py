@@ -8,7 +8,7 @@ from medpriv.volumes.formats.dicom import rtstruct, seg
 from medpriv.volumes.formats.dicom.opening import open_dataset, parsing
 from medpriv.volumes.formats.dicom.series import Series, find_series, named_series
 from medpriv.volumes.formats.dicom.stack import Stack
-from medpriv.volumes.formats.outlines import Outlines
+from medpriv.volumes.formats.named_segments import NamedSegments
 from medpriv.volumes.geometry import Array, Grid
 
 __all__ = ["Series", "find_series", "named_series", "read_headers"]
@@ -24,13 +24,13 @@ def read(path: Path) -> tuple[Array, Grid]:
         return stack.values(), stack.grid
 
 
-def read_outlines(path: Path) -> Outlines | None:
+def read_named_segments(path: Path) -> NamedSegments | None:
     if not (series := named_series(path, mask=True)).is_mask:
         return None
     reader = seg if series.modality == "SEG" else rtstruct
     with parsing():
         segments, notes = reader.read_segments(open_dataset(series.path, pixels=True))
-    return Outlines(segments, series.frame_of_reference, series.referenced_series, notes)
+    return NamedSegments(segments, series.frame_of_reference, series.referenced_series, notes)
 
 
 def read_headers(path: Path) -> list[Dataset]:

@@ -13,7 +13,7 @@ from nibabel.affines import from_matvec
 from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.geometry import LPS_TO_RAS, Array
 
 # Anonymisers write text where a date or UID belongs, and pydicom's warning would print it.

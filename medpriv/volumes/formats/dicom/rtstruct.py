@@ -11,8 +11,8 @@ from nibabel.affines import apply_affine
 from pydicom import Dataset
 from pydicom.dataelem import RawDataElement
 
-from medpriv._errors import MedprivError
-from medpriv.volumes.formats.outlines import Segment
+from medpriv.support.errors import MedprivError
+from medpriv.volumes.formats.named_segments import Segment
 from medpriv.volumes.geometry import LPS_TO_RAS, Array, Grid
 
 _ON_THE_LINE = 0.01  # In pixels. Some tools draw through the centres of a region's outer pixels.

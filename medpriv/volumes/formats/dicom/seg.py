@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from pydicom import Dataset
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats.dicom.opening import Plane, decode
 from medpriv.volumes.formats.dicom.stack import SAME_POSITION_MM
-from medpriv.volumes.formats.outlines import Segment
+from medpriv.volumes.formats.named_segments import Segment
 from medpriv.volumes.geometry import Array, Grid, checked_shape, locate
 
 #: A frame's affine, and the (column, row, 0) of the pixels that it marks.

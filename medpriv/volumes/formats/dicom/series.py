@@ -11,7 +11,7 @@ from pathlib import Path
 from pydicom import Dataset
 from pydicom.uid import UID, RTStructureSetStorage, SegmentationStorage
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats.dicom.opening import open_dataset, parsing
 from medpriv.volumes.formats.names import files_below, format_of, starts_as_dicom
 

@@ -11,7 +11,7 @@ from nibabel.affines import apply_affine
 from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
-from medpriv._errors import MedprivError
+from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats.dicom.opening import Plane, decode, open_dataset
 from medpriv.volumes.geometry import Array, Grid, checked_shape, finite, require_plausible
 

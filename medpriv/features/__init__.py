@@ -1,0 +1,1 @@
+"""Scans as the tokens of a frozen backbone."""

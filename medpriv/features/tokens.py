@@ -1,0 +1,156 @@
+"""A scan as whitened backbone tokens, and the direction among them in which a lesion lies.
+
+Whitening is fitted on public scans. After it, ordinary tissue has mean 0 and standard deviation 1
+in every direction, so a token's score along a unit direction says how unusual it is.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors.torch import save
+from torch.nn import functional
+
+from medpriv.features.backbone import Backbone
+from medpriv.features.frames import Frame, as_in_scan, pictures
+from medpriv.models.settings import FeatureSpec
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import Progress
+from medpriv.volumes.preparing import BACKGROUND, nearest_labels, one_hot
+from medpriv.volumes.scans import IGNORED, Task
+from medpriv.volumes.store import PreparedScan, StoredScan
+
+_LEAST_VARIANCE = 1e-4  # Of the largest. A flatter direction would magnify round-off.
+_RING_WEIGHT = 0.3
+_LESION_SHARE = 0.4  # A token with more of a lesion than this is labelled as one.
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Shows some of a scan's channels to a backbone, and joins their tokens."""
+
+    backbone: Backbone
+    channels: Sequence[int]
+    slice_mm: float
+
+    @property
+    def width(self) -> int:
+        return self.backbone.width * len(self.channels)
+
+    def frame(self, image: torch.Tensor, spacing: tuple[float, ...]) -> Frame:
+        return Frame.of(image, spacing, self.slice_mm)
+
+    def tokens(self, slices: torch.Tensor) -> torch.Tensor:
+        """Map (channels, n, x, y) slices to (n, x, y, width) tokens."""
+        each = [self.backbone.tokens(pictures(slices[channel])) for channel in self.channels]
+        return as_in_scan(torch.cat(each, -1))
+
+    def whitening(
+        self, scans: Sequence[StoredScan], components: int, progress: Progress
+    ) -> dict[str, torch.Tensor]:
+        """Return the mean of these scans' tissue tokens, and their main directions, scaled."""
+        count, total = 0, torch.zeros(self.width, dtype=torch.float64)
+        products = torch.zeros(self.width, self.width, dtype=torch.float64)
+        for done, scan in enumerate(scans, 1):
+            frame = self.frame(image := scan.image(), scan.spacing)
+            tokens = self.tokens(frame.cut(image, BACKGROUND))
+            rows = tokens[frame.tissue(image, self.backbone.cells)].float()
+            count, total = count + len(rows), total + rows.sum(0)
+            products += rows.T @ rows
+            progress("Public scans through the backbone", done, len(scans))
+        if count <= components:
+            raise MedprivError("The public scans hold too little tissue. Add more of them.")
+        mean = total / count
+        variances, axes = torch.linalg.eigh(products / count - mean.outer(mean))
+        deviations = variances.clamp(min=_LEAST_VARIANCE * variances[-1]).sqrt()
+        matrix = (axes / deviations).flip(1)[:, :components]
+        return {"whitening.mean": mean.float(), "whitening.matrix": matrix.float().contiguous()}
+
+
+@dataclass(frozen=True)
+class Features:
+    """Turns slices into whitened tokens. All that it is made of is public."""
+
+    reader: Reader
+    whitening: dict[str, torch.Tensor]
+
+    @classmethod
+    def checked(
+        cls, spec: FeatureSpec, backbone: Backbone, tensors: Mapping[str, torch.Tensor]
+    ) -> Self:
+        """Rebuild what ``spec`` describes from a message or a model folder."""
+        reader = Reader(backbone, spec.channels, spec.slice_mm)
+        shapes = {"mean": (reader.width,), "matrix": (reader.width, spec.components)}
+        whitening = {name: tensors[name] for name in tensors if name.startswith("whitening.")}
+        found = {name: (*values.shape, values.dtype) for name, values in whitening.items()}
+        wanted = {f"whitening.{name}": (*shape, torch.float32) for name, shape in shapes.items()}
+        if found != wanted or cls(reader, whitening).spec != spec:
+            raise MedprivError("its backbone or whitening is not the one that it names")
+        return cls(reader, whitening)
+
+    @cached_property
+    def spec(self) -> FeatureSpec:
+        return FeatureSpec(
+            backbone_sha256=self.reader.backbone.sha256,
+            whitening_sha256=hashlib.sha256(save(self.whitening)).hexdigest(),
+            channels=self.reader.channels,
+            slice_mm=self.reader.slice_mm,
+            components=self.whitening["whitening.matrix"].shape[1],
+        )
+
+    def tokens(self, slices: torch.Tensor) -> torch.Tensor:
+        """Map (channels, n, x, y) slices to (n, x, y, components) tokens."""
+        centred = self.reader.tokens(slices).float() - self.whitening["whitening.mean"]
+        return centred @ self.whitening["whitening.matrix"]
+
+    def vote(self, scans: Iterable[PreparedScan], task: Task) -> torch.Tensor:
+        """Return a (classes, components) direction of length 1 for each class in these scans."""
+        total = torch.zeros(len(task.classes), self.spec.components)
+        for scan in scans:
+            total += self.contrast(*self._framed(scan, task))
+        return functional.normalize(total, dim=1)
+
+    def contrast(
+        self, slices: torch.Tensor, masks: torch.Tensor, ignored: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Sum each class's tokens, less some of those just around it, which sharpens its edge."""
+        if not (shown := masks.amax((0, 2, 3)) > 0).any():  # Only these need the backbone.
+            return torch.zeros(len(masks), self.spec.components)
+        shares = functional.adaptive_avg_pool2d(masks[:, shown], self.reader.backbone.cells)
+        inside = shares**2  # A token that is only partly lesion says little about one.
+        around = (
+            functional.max_pool2d((shares > 0.1).float(), 3, 1, 1)
+            * (shares < 0.5)
+            * (1 - shares) ** 2
+        )
+        if ignored is not None:
+            around *= 1 - functional.adaptive_avg_pool2d(ignored[:, shown], shares.shape[2])
+        sizes, ring = (weights.sum((1, 2, 3), keepdim=True) for weights in (inside, around))
+        weights = inside - _RING_WEIGHT * around * sizes / ring.clamp(min=1)
+        return torch.einsum("cnxy,nxyk->ck", weights, self.tokens(slices[:, shown]))
+
+    def stored(self, scan: PreparedScan, task: Task, folder: Path) -> StoredScan:
+        """Return the scan as a small one with a channel for each component, to train a head on."""
+        slices, masks, ignored = self._framed(scan, task)
+        tokens, cells = self.tokens(slices), self.reader.backbone.cells
+        shares = functional.adaptive_avg_pool2d(masks, cells)
+        if task.regions:
+            labels = nearest_labels((shares > _LESION_SHARE).float(), task)
+        else:
+            labels = (shares.argmax(0) + 1) * (shares.sum(0) > _LESION_SHARE)
+        if ignored is not None:
+            labels[functional.adaptive_avg_pool2d(ignored, cells)[0] > 0.5] = IGNORED
+        return StoredScan.create(folder, tokens.permute(3, 1, 2, 0), labels.movedim(0, 2).byte())
+
+    def _framed(
+        self, scan: PreparedScan, task: Task
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Return the slices, each class's mask on them, and what was not annotated."""
+        assert scan.mask is not None
+        frame = self.reader.frame(scan.image, scan.spacing)
+        ignored = None if task.ignore is None else frame.cut((scan.mask == IGNORED)[None].float())
+        return frame.cut(scan.image, BACKGROUND), frame.cut(one_hot(scan.mask, task)), ignored

@@ -1,0 +1,1 @@
+"""Labelling folders of scans, and scoring their masks."""

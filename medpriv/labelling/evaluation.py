@@ -1,0 +1,129 @@
+"""Scoring a folder of predicted masks against a manifest's masks."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from monai.metrics.utils import get_edge_surface_distance
+from nibabel.affines import voxel_sizes
+
+from medpriv.labelling.folder import SUFFIXES
+from medpriv.models.metrics import Overlap, masks_to_score
+from medpriv.support.errors import MedprivError
+from medpriv.support.progress import Progress
+from medpriv.volumes.formats import find_volumes, format_of, read_volume, volume_stem
+from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.manifest import Case, raise_faults
+from medpriv.volumes.scans import Task, read_255_as_1, read_image, read_numbers
+from medpriv.volumes.sequences import split_name
+
+
+@dataclass
+class Score(Overlap):
+    """One class of one patient, pooled over their scans."""
+
+    site: str
+    patient: str
+    label: str
+    #: For each scan where either mask holds the class: its HD95 and mean surface distance in mm.
+    distances: list[tuple[float, float]] = field(default_factory=list)
+    #: The scans in which only one of the masks holds it.
+    one_sided: int = 0
+
+    @property
+    def numbers(self) -> list[float | None]:
+        return [self.dice, *(mean_of(scan[kind] for scan in self.distances) for kind in (0, 1))]
+
+
+def evaluate(
+    cases: Sequence[Case], folder: Path, task: Task | None, progress: Progress
+) -> list[Score]:
+    """Without a ``task`` to name the classes, each number found in any mask is a class."""
+    files = defaultdict(list)
+    for file in find_volumes(folder):
+        ending = next((end for end in SUFFIXES.values() if file.name.endswith(end)), None)
+        files[file.name.removesuffix(ending) if ending else volume_stem(file.name)].append(file)
+    scores: dict[tuple[str, str], Score] = {}
+    faults = []
+    for done, case in enumerate(cases, 1):
+        try:
+            _add_scan(scores, case, _prediction(case, folder, files), task)
+        except MedprivError as error:
+            faults.append(str(error))
+        progress("Scoring", done, len(cases))
+    raise_faults(faults)
+    labels = task.classes if task else sorted({label for _, label in scores}, key=int) or ["1"]
+    people = {case.patient: case.site for case in cases}
+    blanks = (Score(site, patient, label) for patient, site in people.items() for label in labels)
+    return [scores.get((blank.patient, blank.label), blank) for blank in blanks]
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _prediction(case: Case, folder: Path, files: dict[str, list[Path]]) -> Path:
+    """Find the file named after the scan, its case or its mask, in subfolders like the scan's."""
+    image = case.images[0].absolute()
+    assert case.mask is not None
+    whole = split_name(image, ["first"])
+    of_case = [whole[0] or image.parent.name] if whole else []
+    names = [volume_stem(image.name), *of_case, volume_stem(case.mask.name)]
+    places = [(name, image.parent) for name in names]
+    if format_of(image) == "dicom":  # A series with a folder of its own is named after that.
+        places.insert(1, (image.parent.name, image.parent.parent))
+    for name, above in places:
+        depths = {}
+        for file in files.get(name, ()):
+            below = file.parent.relative_to(folder).parts
+            pairs = zip(reversed(below), reversed(above.parts), strict=False)
+            if all(ours == theirs for ours, theirs in pairs):
+                depths[file] = len(below)
+        if depths:
+            return max(depths, key=depths.__getitem__)
+    raise MedprivError(
+        f"{folder}: no prediction named {names[0]}.nii.gz for patient {case.patient}."
+    )
+
+
+def _add_scan(
+    scores: dict[tuple[str, str], Score], case: Case, prediction: Path, task: Task | None
+) -> None:
+    assert case.mask is not None
+    # The scan decides which of two masks is misplaced, but scoring can do without it.
+    paths, scan = (prediction, case.mask), case.images[0]
+    if format_of(scan) == "dicom" and all(image.exists() for image in case.images):
+        grid = read_image(case.images)[1]  # A mask may be drawn on any of its series.
+    else:
+        grid = read_volume(scan if scan.exists() else prediction)[1]
+    if task:
+        drawn, truth = (task.read_mask(path, grid) for path in paths)
+        classes = list(zip(task.classes, *masks_to_score(drawn, truth, task), strict=True))
+    else:
+        drawn, truth = (read_255_as_1(read_numbers(path, grid)) for path in paths)
+        numbers = np.union1d(drawn[drawn > 0], truth[truth > 0])
+        classes = [(str(number), drawn == number, truth == number) for number in numbers]
+    for label, predicted, true in classes:
+        score = scores.setdefault((case.patient, label), Score(case.site, case.patient, label))
+        score.add(predicted, true)
+        if predicted.any() and true.any():
+            score.distances.append(_surface_distances(predicted, true, grid))
+        elif predicted.any() or true.any():  # No outline, however poor, is further off than this.
+            diagonal = float(np.linalg.norm(np.multiply(grid.ras_shape, grid.ras_spacing)))
+            score.distances.append((diagonal, diagonal))
+            score.one_sided += 1
+
+
+def _surface_distances(first: Array, second: Array, grid: Grid) -> tuple[float, float]:
+    # An axis of length 1 is dropped, or every voxel of a single slice would count as surface.
+    sizes = voxel_sizes(grid.affine)[np.array(first.shape) > 1].tolist()
+    one, other = (torch.from_numpy(mask.squeeze().copy()) for mask in (first, second))
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        _, both, _ = get_edge_surface_distance(one, other, spacing=sizes, symmetric=True)
+    return max(float(np.percentile(way, 95)) for way in both), float(torch.cat(both).mean())

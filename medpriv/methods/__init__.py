@@ -1,0 +1,1 @@
+"""One folder for each method, with its record in ``__init__.py``."""

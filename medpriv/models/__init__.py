@@ -1,0 +1,1 @@
+"""Networks, their training and inference, and the model folder."""

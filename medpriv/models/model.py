@@ -1,0 +1,281 @@
+"""A trained model and its folder: ``weights.safetensors`` and ``model.json``."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+import nibabel as nib
+import torch
+from nibabel.spatialimages import SpatialImage
+from pydantic import Field, TypeAdapter, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from medpriv.features.backbone import load_backbone
+from medpriv.features.tokens import Features
+from medpriv.models.inference import largest_component, predict
+from medpriv.models.network import build_network, kind_of
+from medpriv.models.networks.head import directions_of
+from medpriv.models.outlines import lesion_maps
+from medpriv.models.settings import FeatureSpec, NetworkSpec, OutlineSpec
+from medpriv.models.snapping import snap_to_scan
+from medpriv.models.weights import load_weights, save_weights, tensors_sha256
+from medpriv.privacy.provenance import Provenance
+from medpriv.support.errors import MedprivError
+from medpriv.support.files import file_sha256, read_json, write_atomically, write_json
+from medpriv.support.spec import Scale, Spec, digest, explain
+from medpriv.volumes.air import air_warnings
+from medpriv.volumes.formats import Source
+from medpriv.volumes.formats.nifti import ImageInMemory, to_image
+from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.preparing import BACKGROUND, one_hot, prepare_image, restore_mask
+from medpriv.volumes.scans import Task, blank_channels, read_image
+
+#: Format 2 adds snapping, backbones, regions and networks. A plain U-Net is still format 1.
+FORMAT = 2
+WHITENING_FILE = "whitening.safetensors"
+Spacing = tuple[float, ...]
+_MILLIMETRE = (1.0, 1.0, 1.0)
+Scan = str | PathLike[str] | SpatialImage
+_MEMBERS = TypeAdapter(dict[Annotated[str, Field(pattern=r"^[\w%~-]+$")], Scale])
+
+
+class ModelSpec(Spec):
+    """What a model does, and with what network."""
+
+    task: Task
+    network: NetworkSpec
+    largest_component: bool = False
+    snap: bool = False
+    #: For a head on a backbone.
+    features: FeatureSpec | None = None
+    outline: OutlineSpec | None = None
+
+
+class Segmenter(ABC):
+    """A trained model, which labels scans."""
+
+    spec: ModelSpec
+    #: What a head is built on.
+    features: Features | None = None
+
+    @abstractmethod
+    def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
+        """Return class probabilities for a prepared image with this voxel size in mm."""
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> None: ...
+
+    @abstractmethod
+    def save(self, folder: Path, statement: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def digest(self) -> str: ...
+
+    @abstractmethod
+    def networks(self) -> list[tuple["Model", float]]:
+        """Return the models with one network each of which this is the mean, with their shares."""
+
+    def label(self, scan: Scan | Sequence[Scan]) -> nib.Nifti1Image:
+        """Return a scan's mask on its own grid, with the values that ``medpriv label`` writes.
+
+        Args:
+            scan: A path or a nibabel image that holds every channel, or a list with one for each
+                sequence, in the order of ``spec.task.channels``. A path may name a NIfTI, NRRD or
+                MetaImage file, a folder with one DICOM series, or any file of a series.
+
+        Raises:
+            MedprivError: If the scan cannot be read, or does not fit the model.
+        """
+        given: Sequence[Any] = scan if isinstance(scan, list | tuple) else [scan]
+        if not given or not all(isinstance(part, str | PathLike | SpatialImage) for part in given):
+            raise MedprivError("label takes a path or a nibabel image, or a list of them.")
+        sources: list[Source] = [
+            ImageInMemory(part) if isinstance(part, SpatialImage) else Path(part) for part in given
+        ]
+        values, grid = read_image(sources, len(self.spec.task.channels))
+        for warning in scan_warnings(values, grid, sources):
+            warnings.warn(warning, stacklevel=2)
+        mask = to_image(self.spec.task.to_numbers(self.segment(values, grid)), grid)
+        return nib.Nifti1Image(mask.dataobj, mask.header.get_best_affine(), mask.header)
+
+    def segment(self, values: Array, grid: Grid) -> Array:
+        """Return the labels of a raw scan, on its own grid."""
+        image = prepare_image(values, grid, self.spec.task)
+        return self.labels(self.probabilities(image, grid.spacing_at(image.shape[1:])), image, grid)
+
+    def labels(self, probabilities: torch.Tensor, image: torch.Tensor, grid: Grid) -> Array:
+        task = self.spec.task
+        if self.spec.snap:
+            snapped = snap_to_scan(probabilities, image, grid.spacing_at(image.shape[1:]), task)
+            probabilities = one_hot(torch.from_numpy(snapped), task)
+        labels = restore_mask(probabilities, grid, task)
+        return largest_component(labels) if self.spec.largest_component else labels
+
+    def _describe(self, folder: Path, statement: Mapping[str, Any], **more: Any) -> None:
+        # The guarantee is repeated here because the folder is often copied without privacy.json.
+        privacy = {key: statement[key] for key in ("private", "epsilon", "delta")}
+        spec, task = self.spec, self.spec.task
+        is_plain = spec.network.kind == "unet" and not (spec.snap or task.regions or task.ignore)
+        newer = {"snap", "features", "outline"} if is_plain else None
+        settings = self.spec.model_dump(mode="json", exclude=newer)
+        content = {"format": 1 if is_plain else FORMAT, **settings, "privacy": privacy}
+        content["made_by"] = {
+            key: statement[key] for key in ("study", "includes") if key in statement
+        }
+        write_json(folder / "model.json", content | more)
+
+
+class Model(Segmenter):
+    """A model with one network."""
+
+    def __init__(self, spec: ModelSpec, network: torch.nn.Module) -> None:
+        self.spec, self.network = spec, network
+
+    def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
+        return predict(self.network, image, self.spec.network.patch, self.spec.task)
+
+    def to(self, device: torch.device | str) -> None:
+        self.network.to(device)
+
+    def digest(self) -> str:
+        return digest([self.spec.digest(), tensors_sha256(self.network.state_dict())])
+
+    def networks(self) -> list[tuple["Model", float]]:
+        return [(self, 1.0)]
+
+    def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
+        if not all(weight.isfinite().all() for weight in self.network.parameters()):
+            raise MedprivError("Training diverged. Lower model.training.learning_rate.")
+        stated = Provenance.stated_in(statement, folder)
+        save_weights(self.network, folder / "weights.safetensors", stated.metadata())
+        entry = kind_of(self.spec.network).describe(self.spec.network, self.spec.task)
+        self._describe(folder, statement, **entry)
+
+
+class HeadModel(Model):
+    """A linear head on a frozen backbone. Its folder holds the backbone too."""
+
+    features: Features
+
+    def __init__(self, spec: ModelSpec, network: torch.nn.Module, features: Features) -> None:
+        super().__init__(spec, network)
+        self.features = features
+
+    def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
+        frame = self.features.reader.frame(image, spacing)
+        tokens = self.features.tokens(frame.cut(image, BACKGROUND))
+        scores = frame.spread(
+            (tokens @ directions_of(self.network, self.spec.task).T).movedim(3, 0)
+        )
+        outline = self.spec.outline or OutlineSpec()
+        return lesion_maps(scores, outline, self.spec.task, single=self.spec.largest_component)
+
+    def to(self, device: torch.device | str) -> None:
+        self.features.reader.backbone.network.to(device)
+
+    def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
+        write_atomically(folder / WHITENING_FILE, save(self.features.whitening))
+        self.features.reader.backbone.save(folder / "backbone")
+        super().save(folder, statement)
+
+
+class AveragedModel(Segmenter):
+    """The weighted mean of several models' probabilities. Each is saved in a folder of its own."""
+
+    def __init__(
+        self, members: Sequence[Segmenter], weights: Sequence[float], names: Sequence[str]
+    ) -> None:
+        self.members, self.weights, self.names = members, weights, names
+        self.spec, self.features = members[0].spec, members[0].features
+        for name, member in zip(names, members, strict=True):
+            if member.spec.task != self.spec.task:
+                raise MedprivError(
+                    f"{name} and {names[0]} differ in channels, classes or spacing, so they cannot "
+                    "be used together."
+                )
+
+    def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
+        total = torch.zeros(len(self.spec.task.classes), *image.shape[1:])
+        for member, weight in zip(self.members, self.weights, strict=True):
+            total += member.probabilities(image, spacing) * (weight / sum(self.weights))
+        return total
+
+    def to(self, device: torch.device | str) -> None:
+        for member in self.members:
+            member.to(device)
+
+    def digest(self) -> str:
+        own = [] if self.spec == self.members[0].spec else [self.spec.digest()]  # As with --snap.
+        return digest([*(member.digest() for member in self.members), *self.weights, *own])
+
+    def networks(self) -> list[tuple[Model, float]]:
+        pairs, total = zip(self.members, self.weights, strict=True), sum(self.weights)
+        return [(m, share * w / total) for member, w in pairs for m, share in member.networks()]
+
+    def save(self, folder: Path, statement: Mapping[str, Any]) -> None:
+        for name, member in zip(self.names, self.members, strict=True):
+            member.save(folder / name, statement)
+        self._describe(folder, statement, members=dict(zip(self.names, self.weights, strict=True)))
+
+
+def scan_warnings(values: Array, grid: Grid, sources: Sequence[Source]) -> list[str]:
+    """Say how a scan was read, and what in it may mislead a model."""
+    return [*grid.notes, *blank_channels(values, sources), *air_warnings(values, sources)]
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    content = read_json(path, version=range(1, FORMAT + 1))
+    if not isinstance(content.setdefault("privacy", {}), dict):
+        raise MedprivError(f"{path}: the file is damaged (no valid privacy entry). Copy it again.")
+    return content
+
+
+def provenance_of(folder: Path) -> Provenance:
+    content = read_model_json(path := folder / "model.json")
+    # An earlier release did not name its study, so the files' hashes stand for it.
+    own = content.get("made_by")
+    if own is None:
+        own = {
+            "study": digest(list(map(file_sha256, sorted(folder.rglob("weights.safetensors")))))[
+                :32
+            ]
+        }
+    return Provenance.stated_in(content["privacy"] | own, path)
+
+
+def load_model(folder: Path) -> Segmenter:
+    path = folder / "model.json"
+    if not path.is_file():
+        raise MedprivError(f"{folder}: no model.json here. Name a run's release/model folder.")
+    content = read_model_json(path)
+    try:
+        spec = ModelSpec(**{key: content[key] for key in ModelSpec.model_fields if key in content})
+        members = _MEMBERS.validate_python(content.get("members", {}))
+    except ValidationError as error:
+        raise MedprivError(
+            f"{path}: the file is damaged ({explain(error)}). Copy it again."
+        ) from error
+    if members:
+        models = [load_model(folder / name) for name in members]
+        return AveragedModel(models, list(members.values()), list(members))
+    weights = folder / "weights.safetensors"
+    # Building the network that a damaged model.json describes could take all the memory.
+    if not weights.is_file() or weights.stat().st_size < spec.network.fewest_weights:
+        raise MedprivError(f"{weights}: the weights are missing, damaged or another network's.")
+    network = build_network(spec.network, spec.task)
+    load_weights(network, weights)
+    if not spec.features:
+        return Model(spec, network)
+    try:
+        if not (folder / "backbone").is_dir():  # It would be taken for a name to download.
+            raise MedprivError("its backbone is missing")
+        backbone = load_backbone(str(folder / "backbone"))
+        spec.features.require_channels(len(spec.task.channels))
+        features = Features.checked(spec.features, backbone, load_file(folder / WHITENING_FILE))
+    except (OSError, SafetensorError, MedprivError) as error:
+        raise MedprivError(f"{folder}: {error}. Copy the whole model folder again.") from error
+    return HeadModel(spec, network, features)

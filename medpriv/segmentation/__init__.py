@@ -1,1 +1,0 @@
-"""The U-Net, its training, inference, scores and the model folder."""
