@@ -48,8 +48,9 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
     Raises:
         MedprivError: If the folder holds no model, or a damaged one.
     """
-    from medpriv.models import model, training
+    from medpriv.models import model
+    from medpriv.support.devices import pick_device
 
     loaded = model.load_model(Path(folder))
-    loaded.to(training.pick_device())
+    loaded.to(pick_device())
     return loaded

@@ -7,23 +7,17 @@ from pathlib import Path
 import torch
 
 from medpriv.audit.bounds import epsilon_lower_bound
-from medpriv.audit.gradients import callback_trial, rounds_trial
-from medpriv.audit.probes import probe_trial
-from medpriv.audit.validation import validation_trial
-from medpriv.audit.votes import vote_trial
+from medpriv.audit.rounds import TARGET, rounds_trial
 from medpriv.dpsgd.seeding import global_streams_kept, reseed
+from medpriv.models.cost import ScanSizes
+from medpriv.planning.method import Forecast, forecast_of
+from medpriv.planning.sizes import SizedStudy
 from medpriv.study.config import StudyConfig
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import Progress, no_progress
 
-_TRIALS = {
-    "pate": vote_trial,
-    "dpsgd": callback_trial,
-    "federated": rounds_trial,
-    "probe": probe_trial,
-    "validation": validation_trial,
-}
 _MOST_CANARIES, _FEWEST_CANARIES, _GRADIENTS_A_RUN = 2000, 10, 45_000
+_USUAL_SITES = 4
 
 
 @dataclass(frozen=True)
@@ -45,11 +39,12 @@ def audit(
     config: StudyConfig, canaries: int | None = None, progress: Progress = no_progress
 ) -> Verdict:
     """It opens none of the config's files, and its ledgers are thrown away."""
-    if config.method not in _TRIALS:
+    if not (method := config.record).is_private:
         raise MedprivError(
-            f"method: {config.method} claims no privacy, so there is nothing to audit."
+            f"method: {method.name} claims no privacy, so there is nothing to audit."
         )
-    count, delta = canaries or _affordable(config), config.privacy.delta
+    trial, forecast = method.load("audit", rounds_trial), _forecast(config)
+    count, delta = canaries or _affordable(forecast), config.privacy.delta
     if not _FEWEST_CANARIES <= count <= min(_MOST_CANARIES, 0.45 / delta):
         raise MedprivError(
             f"An audit takes {_FEWEST_CANARIES} to {_MOST_CANARIES} canaries, and under 0.45/delta."
@@ -59,7 +54,7 @@ def audit(
         progress("Audit runs", done, 2)
         with tempfile.TemporaryDirectory() as folder, global_streams_kept(torch.device("cpu")):
             reseed(0)  # As seed_everything would. It must not reach the noise.
-            score, statement = _TRIALS[config.method](config, present, Path(folder))
+            score, statement = trial(forecast, present, Path(folder))
         scores.append(score.double())
         claims.append(statement.epsilon)
     progress("Audit runs", 2, 2)
@@ -68,9 +63,17 @@ def audit(
     return Verdict(count, min(claims), *bounds)
 
 
-def _affordable(config: StudyConfig) -> int:
-    most = min(_MOST_CANARIES, int(0.45 / config.privacy.delta))
-    if config.method in ("pate", "probe", "validation"):
-        return most
-    rate = (config.dpsgd if config.method == "dpsgd" else config.federated).sampling_rate
-    return min(most, max(100, int(_GRADIENTS_A_RUN / rate / config.model.training.steps)))
+def _forecast(config: StudyConfig) -> Forecast:
+    """Under ``secure_sum`` there are as many sites as the config names."""
+    privacy, others = config.privacy, list[str]()
+    if privacy.trust == "secure_sum":
+        others += map(str, range(max(len(config.sites) or _USUAL_SITES, privacy.colluders + 1) - 1))
+    sites = {TARGET: _MOST_CANARIES} | dict.fromkeys(others, 1)
+    scans, task = ScanSizes(10, (32, 32, 32), (240, 240, 155)), config.data.task(("any",))
+    return forecast_of(SizedStudy(config.recipe(), task, sites, scans, scans, scans))
+
+
+def _affordable(forecast: Forecast) -> int:
+    draws = sum(stage.rate * stage.rounds for stage in forecast.request.stages())
+    most = min(_MOST_CANARIES, int(0.45 / forecast.request.delta))
+    return min(most, max(100, int(_GRADIENTS_A_RUN / draws)))

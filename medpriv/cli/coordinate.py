@@ -1,5 +1,5 @@
-"""Without --answers, write request.medpriv in the run's folder. With them, merge the votes and
-make the model. Settings are overridden as in medpriv train.
+"""Write the request in the run's folder. With --answers, merge them and write the next round's
+request, or make the model. Settings are overridden as in medpriv train.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -26,24 +26,23 @@ def run(options: Namespace) -> None:
 
 def by_files(config: "StudyConfig", options: Namespace) -> None:
     from medpriv.cli.studies import execute
-    from medpriv.coordinator.links import AwaitingAnswers, FileLink
+    from medpriv.protocol.links import AwaitingAnswers, FileLink
     from medpriv.study.setups import Coordinated
 
-    if config.method not in ("probe", "pate", "validation"):
-        raise MedprivError("Only probe and pate run by files. For federated, see medpriv flare.")
-    sites = config.sizes("validation" if config.method == "validation" else "train")
-    if validates_later := config.method != "validation" and config.validation.sites:
+    if validates_later := config.record.split == "train" and config.validation.sites:
         # A validation is a second exchange of files, and so a run of its own.
         config = config.model_copy(update={"validation": type(config.validation)()})
-    request = config.output / "request.medpriv"
-    if options.answers and not request.exists():
+    if options.answers and not (request := config.output / "request.medpriv").exists():
         raise MedprivError(f"{request} is missing. Give the --output in which it was written.")
     try:
-        execute(Coordinated(config, FileLink(request, options.answers)), dry_run=options.dry_run)
-    except AwaitingAnswers:
-        megabytes = request.stat().st_size / 1e6
-        say(f"Send {request} ({megabytes:.1f} MB) to: {', '.join(sites)}", "bold")
-        say("Each runs: medpriv site request.medpriv --config site.yaml --output answer.medpriv")
+        link = FileLink(config.output, options.answers)
+        execute(Coordinated(config, link), dry_run=options.dry_run)
+    except AwaitingAnswers as waiting:
+        request, asking = waiting.request, waiting.asking
+        which = f"Round {asking.round} of {asking.rounds}. " * (asking.rounds > 1)
+        megabytes = len(asking.content) / 1e6
+        say(f"{which}Send {request} ({megabytes:.1f} MB) to: {', '.join(waiting.sites)}", "bold")
+        say(f"Each runs: medpriv site {request.name} --config site.yaml")
         say("Then run this command again with --answers and their files.")
     else:
         if validates_later and not options.dry_run:

@@ -46,7 +46,7 @@ def lock(options: Namespace) -> None:
 def job(options: Namespace) -> None:
     config = read_config(options)
     from medpriv.cli.studies import execute
-    from medpriv.coordinator.links import MemoryLink
+    from medpriv.protocol.links import MemoryLink
     from medpriv.study.config_file import dump_config
     from medpriv.study.setups import Coordinated
 
@@ -105,6 +105,6 @@ def simulate(options: Namespace) -> None:
         for key in ("sites", "validation")
     )
     own = config.privacy.epsilon, config.privacy.delta
-    stated = Statement(sites, validation=validation, run_budget=own, taught=content["taught"])
+    stated = Statement(sites, validation=validation, run_budget=own, taught=content.get("taught"))
     say(stated.sentence(), "green")
     say(f"Release: {run.release}")

@@ -111,7 +111,7 @@ def _ledgers(path: Path | None) -> tuple[list[Path], str, bool]:
         path, cohort = study.privacy.ledgers, study.data.cohort
     found = list(known) if path is None else ledgers_in(path, below=True) or [path]
     if path and (state := path / "private/run.json").is_file():
-        own = read_json(state, version=1)["ledgers"].values()
+        own = read_json(state, version=range(1, 3))["ledgers"].values()
         found += [place for place, ledger in known.items() if ledger in own]
     found = [place.absolute() for place in found if place.is_file() and is_of_patients(place)]
     return sorted({*found}), cohort, False
@@ -132,7 +132,7 @@ def _set_aside(name: str, by: str | None, reason: str) -> None:
     if not (by and by.strip()):
         raise MedprivError("Say who states that this run never left the hospital, with --by NAME.")
     if (state := Path(name, "private/run.json")).is_file():
-        name = read_json(state, version=1)["study"]
+        name = read_json(state, version=range(1, 3))["study"]
     entries = standing_register().put_aside(name, by, reason)
     say(
         f"Run {entries[0].run.study[:8]} is set aside, on the word of {by}. Later releases will "

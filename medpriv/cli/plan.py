@@ -3,7 +3,6 @@ on this machine. Nothing is downloaded or spent. Settings are overridden as in m
 """
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 
 from medpriv.cli.terminal import say, show_table
 from medpriv.cli.train import add_config_arguments, read_config
@@ -28,20 +27,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     config = read_config(options, {"sites": options.sites} if options.sites else None)
-    if config.method == "validation":
+    if config.record.split != "train":
         raise MedprivError("plan forecasts training. For a validation's noise, use its --dry-run.")
-    from medpriv.models.settings import BackboneSpec
-    from medpriv.planning.backbones import hollow_backbone
     from medpriv.planning.choices import compare
     from medpriv.planning.forecast import describe
+    from medpriv.planning.method import forecast_of
     from medpriv.planning.work import needs_of
-    from medpriv.study.outlines import stated_outline
     from medpriv.study.room import memory_warnings
+    from medpriv.study.sizing import choices_for, stated_sizes
 
-    study = stated_outline(config, options.shape, options.spacing, options.public, options.test)
+    study = stated_sizes(config, options.shape, options.spacing, options.public, options.test)
     recipe, scans = study.recipe, study.train
     study.require_possible()
-    study = replace(study, backbone=hollow_backbone((recipe.model.backbone or BackboneSpec()).name))
     voxel = " x ".join(f"{mm / n:.2g}" for mm, n in zip(scans.extent_mm, scans.shape, strict=True))
     say(
         f"{study.patients:,} patients at {len(study.sites)} site(s), at epsilon {recipe.epsilon:g} "
@@ -49,12 +46,12 @@ def run(options: Namespace) -> None:
         f"{study.scored.count:,} test scans, each of {' x '.join(map(str, scans.shape))} voxels "
         f"of {voxel} mm, with {len(study.task.channels)} channel(s)."
     )
-    say(f"\nThis config: {recipe.method}", "bold")
-    needs = needs_of(study, study.sites)
-    for note in describe(study, needs) + memory_warnings(needs):
+    say(f"\nThis config: {config.method}", "bold")
+    needs = needs_of(forecast := forecast_of(study), study.sites)
+    for note in describe(forecast, needs) + memory_warnings(needs):
         say(note)
     say("\nWith only the method and trust changed, and every site on this machine", "bold")
-    comparison = compare(study)
+    comparison = compare(study, choices_for(config))
     show_table(comparison.noise)
     show_table(comparison.needs)
     for note in comparison.left_out:

@@ -18,7 +18,9 @@ from medpriv.support.files import write_atomically
 from medpriv.support.names import file_name
 
 if TYPE_CHECKING:
-    from medpriv.site.service import Quote
+    from medpriv.rounds.messages import Question
+    from medpriv.rounds.site import SiteRun
+    from medpriv.site.service import SiteService
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,27 +36,34 @@ def run(options: Namespace) -> int:
     from medpriv.site.config import SiteConfig
 
     config = SiteConfig.load(options.config)
-    from medpriv.protocol.wire import read_at_most
+    from medpriv.protocol.wire import peek, read_at_most
     from medpriv.site.service import SiteService
 
     service = SiteService(config)
-    name = file_name(config.name, ".medpriv")
-    output = options.output or options.request.with_name(f"{name}.medpriv")
     content = read_at_most(options.request, config.policy.max_bytes)
     with service.running(), _naming(options.request):
         with progress_bars() as service.progress:
-            quote = service.quote(content)
-        show_ledger(quote.account.ledger.path)
-        _show_quote(quote)
-        if shutil.disk_usage(disk := config.scratch or config.folder).free < quote.cost.disk:
-            say(f"Warning: {disk} may be too full for that. scratch names another disk.", "bold")
+            run = service.admit(question := service.read(content))
+            run.check(question)
+        numbered = f"-{question.round:03}" * (len(run.plan.rounds) > 1)
+        name = f"{file_name(config.name, numbered + '.medpriv')}{numbered}.medpriv"
+        output, is_agreed = (
+            options.output or options.request.with_name(name),
+            run.account.is_begun(),
+        )
+        show_ledger(run.account.ledger.path)
+        _show_quote(service, question, run)
+        if shutil.disk_usage(service.cache).free < service.cost.disk:
+            say(f"Warning: {service.cache} may be too full. scratch names another disk.", "bold")
         if options.dry_run:
             say("Dry run: nothing was trained or spent.", "bold")
             return 0
-        if output.exists() and not (quote.paid and _is_answer(output, quote.account.run.id)):
+        if output.exists() and not (
+            is_agreed and peek(output).get("request") == run.account.run.id
+        ):
             raise MedprivError(f"{output} exists. Name another --output")
         output.parent.mkdir(parents=True, exist_ok=True)
-        if sys.stdin.isatty() and not (options.yes or quote.paid or _agreed()):
+        if sys.stdin.isatty() and not (options.yes or is_agreed or _agreed()):
             return 1
         with progress_bars() as service.progress:
             write_atomically(output, service.respond(content), mode=0o600)
@@ -70,39 +79,28 @@ def _agreed() -> bool:
         return False
 
 
-def _is_answer(path: Path, request: str) -> bool:
-    from medpriv.protocol.signatures import without_signature
-    from medpriv.protocol.wire import unpack
-
-    try:
-        return unpack(without_signature(path.read_bytes())).body.get("request") == request
-    except MedprivError:
-        return False
-
-
-def _show_quote(quote: "Quote") -> None:
+def _show_quote(service: "SiteService", question: "Question", run: "SiteRun") -> None:
     from medpriv.privacy.budget import SharedPlan
-    from medpriv.privacy.statement import RAW_PURPOSES
 
-    account, budget = quote.account, quote.account.budget
+    account, budget, parties = run.account, run.account.budget, run.request.parties
     say(
         f"Request {account.run.id[:8]}: {account.run.purpose}, at epsilon {budget.epsilon:g} "
-        f"and delta {budget.delta:g} for each of your {quote.patients} patients.",
+        f"and delta {budget.delta:g} for each of your {run.patients} patients.",
         "bold",
     )
-    say(f"It will take up to about {quote.cost}.")
-    if quote.parties and isinstance(budget, SharedPlan):
+    say(f"It will take about {service.cost}, in {len(run.plan.rounds)} round(s).")
+    if parties and isinstance(budget, SharedPlan):
         say(
-            f"It is a secure sum of {', '.join(quote.parties.sites)}, so you add only a share of "
+            f"It is a secure sum of {', '.join(parties.sites)}, so you add only a share of "
             f"the noise. That epsilon holds if at most {budget.colluders} of them collude with the "
             f"coordinator. With one more it is {budget.epsilon_if_one_more_colludes:g}, and with "
             f"all the others {budget.epsilon_if_all_others_collude:g}."
         )
     total = max(history.spent for history in account.histories)
     say(f"With it, they will have spent up to epsilon {total.epsilon:g} in all.")
-    if quote.paid:
+    if run.is_paid(question):
         say("It is already paid for: the stored answer costs nothing more.")
-    if account.run.purpose in RAW_PURPOSES:
+    if run.request.trust == "aggregator":
         say("The answer will hold your votes WITHOUT NOISE. Guard it as patient data.", "bold red")
     say("The answer names this site, its number of patients and their runs so far.")
 

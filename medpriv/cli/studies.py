@@ -1,8 +1,8 @@
 """Running a study, and telling the user what it will cost and did cost."""
 
 from medpriv.cli.terminal import progress_bars, say, show_table
-from medpriv.coordinator.method import Preview
 from medpriv.report.page import SCORE_NAMES
+from medpriv.study.preview import Preview
 from medpriv.study.run import Release, preview_setup, run_setup
 from medpriv.study.setups import Setup
 from medpriv.support.files import read_json

@@ -11,16 +11,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch.nn import functional
 
+from medpriv.coordinator.maker import ModelMaker
 from medpriv.coordinator.settings import Recipe
-from medpriv.coordinator.workshop import Workshop
-from medpriv.ensemble.voting import noise_on_mean
 from medpriv.features.backbone import Backbone, load_backbone
+from medpriv.features.directions import kept_share, towards_prior
+from medpriv.features.settings import BackboneSpec, FeatureSpec
 from medpriv.features.tokens import Features, Reader
 from medpriv.models.model import WHITENING_FILE, HeadModel
 from medpriv.models.network import build_network
 from medpriv.models.networks.head import point
-from medpriv.models.settings import BackboneSpec, FeatureSpec, NetworkSpec, TrainingSpec
-from medpriv.protocol.probe import probe_plan
+from medpriv.models.settings import NetworkSpec, TrainingSpec
+from medpriv.rounds.halves import NoisySum
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
 from medpriv.volumes.preparing import BACKGROUND, one_hot
@@ -33,17 +34,10 @@ PAINTED_SLICES, _PAINTED_SCANS = 80, 10
 WHITENED_SLICES = 400  # More public slices than this would change the whitening very little.
 
 
-def probe_noise(recipe: Recipe, sizes: Mapping[str, int]) -> float:
-    """Return the noise on each number of the mean vote, if the whole budget bought one probe."""
-    plans = [probe_plan(size, recipe.epsilon, recipe.delta) for size in sizes.values()]
-    trust = "aggregator" if recipe.is_pooled else recipe.trust
-    return noise_on_mean(plans, trust, recipe.colluders)
-
-
-def affordable_components(recipe: Recipe, noise: float, classes: int, most: int) -> int:
+def affordable_components(recipe: Recipe, sizes: Mapping[str, int], classes: int, most: int) -> int:
     """Each component adds noise, so take only as many as the noise allows."""
-    noisy = recipe.method in ("probe", "dpsgd", "federated")
-    affordable = (_NOISE_LENGTH / noise) ** 2 / classes if noisy else most
+    noise = recipe.method.noises_heads and recipe.noise_on_mean(sizes)
+    affordable = (_NOISE_LENGTH / noise) ** 2 / classes if noise else most
     return int(min(most, max(_FEWEST_COMPONENTS, 2 ** math.floor(math.log2(affordable)))))
 
 
@@ -52,59 +46,55 @@ def head_spec(backbone: Backbone, components: int) -> NetworkSpec:
     return NetworkSpec(kind="head", patch=(side, side), channels=(components, components))
 
 
-class HeadWorkshop(Workshop):
-    """A workshop whose network is a linear head on a backbone's whitened tokens."""
+class HeadMaker(ModelMaker):
+    """Makes models whose network is a linear head on a backbone's whitened tokens."""
 
     @cached_property
     def reader(self) -> Reader:
-        settings, task = self._settings, self.brief.task
-        if not self.brief.images:
+        settings, task = self._settings, self.study.task
+        if not self.study.images:
             raise MedprivError("model.backbone needs rows with split 'public'; they need no masks.")
         if unknown := {*settings.channels} - {*task.channels}:
             raise MedprivError(
                 f"model.backbone.channels names {min(unknown)}, which is no channel."
             )
         channels = [task.channels.index(name) for name in settings.channels or task.channels]
-        backbone = load_backbone(settings.name).on(self.brief.recipe.accelerator)
+        backbone = load_backbone(settings.name).on(self.study.recipe.accelerator)
         return Reader(backbone, channels, settings.slice_mm)
-
-    @cached_property
-    def noise(self) -> float:
-        return probe_noise(self.brief.recipe, self.brief.sizes)
 
     @property
     def components(self) -> int:
-        recipe, classes = self.brief.recipe, len(self.brief.task.classes)
-        return affordable_components(recipe, self.noise, classes, self._most_components)
+        recipe, classes = self.study.recipe, len(self.study.task.classes)
+        return affordable_components(recipe, self.study.sizes, classes, self._most_components)
 
     @cached_property
     def features(self) -> Features:
         """A resumed run takes its stored whitening, since round-off would make it another one."""
-        brief, reader, path = self.brief, self.reader, self.brief.folder / WHITENING_FILE
-        if brief.is_resumed:
+        study, reader, path = self.study, self.reader, self.study.folder / WHITENING_FILE
+        if study.is_resumed:
             with suppress(OSError, SafetensorError):  # The run's pins notice a different one.
                 return Features(reader, load_file(path))
         scans, slices = [], 0
-        for public in brief.public:
+        for public in study.scans:
             if slices < WHITENED_SLICES:
                 scans.append(public.scan)
                 slices += len(reader.frame(public.scan.image(), public.scan.spacing).slices)
-        whitening = reader.whitening(scans, self.components, brief.progress)
+        whitening = reader.whitening(scans, self.components, study.progress)
         write_atomically(path, save(whitening))
         return Features(reader, whitening)
 
     @cached_property
     def prior(self) -> torch.Tensor | None:
         """Each class's direction according to the public masks, or else to painted lesions."""
-        task = self.brief.task
-        if labelled := self.brief.labelled:
+        task = self.study.task
+        if labelled := self.study.labelled:
             votes = [self.features.vote([scan.load()], task) for scan in labelled]
             return functional.normalize(torch.stack(votes).sum(0), dim=1)
         if not self.painter:
             return None
         classes, rng = len(task.classes), np.random.default_rng(self.seed)
         total = torch.zeros(classes, self.features.spec.components)
-        scans = [public.scan for public in self.brief.public]
+        scans = [public.scan for public in self.study.scans]
         scans = scans[: PAINTED_SLICES if scans[0].shape[2] == 1 else _PAINTED_SCANS]
         for done, scan in enumerate(scans, 1):
             image = scan.image()
@@ -116,7 +106,7 @@ class HeadWorkshop(Workshop):
             masks = one_hot(painted["label"][:, 0], task)
             vote = self.features.contrast(painted["image"].transpose(0, 1), masks)
             total += functional.normalize(vote, dim=1)
-            self.brief.progress("Painted lesions", done, len(scans))
+            self.study.progress("Painted lesions", done, len(scans))
         return functional.normalize(total, dim=1)
 
     @property
@@ -126,7 +116,7 @@ class HeadWorkshop(Workshop):
     @property
     def training(self) -> TrainingSpec:
         """Tokens have no brightness to vary, and a linear head does not see a flip."""
-        return self.brief.recipe.model.training.model_copy(update={"mirror": False, "jitter": 0})
+        return self.study.recipe.model.training.model_copy(update={"mirror": False, "jitter": 0})
 
     @property
     def feature_spec(self) -> FeatureSpec:
@@ -139,7 +129,7 @@ class HeadWorkshop(Workshop):
     def pretraining_stage(self) -> list[str]:
         name, size = self.reader.backbone.name, self.components
         stage = f"Fit {size} components of {name} on the public scans"
-        if self.brief.labelled:
+        if self.study.labelled:
             return [f"{stage}, and a prior on their masks"]
         return [f"{stage}, and a prior on lesions painted into them" if self.painter else stage]
 
@@ -152,7 +142,7 @@ class HeadWorkshop(Workshop):
 
     @cached_property
     def starting_weights(self) -> dict[str, torch.Tensor]:
-        head = build_network(self.network, self.brief.task)
+        head = build_network(self.network, self.study.task)
         if self.prior is not None:
             point(head, self.prior)
         return head.state_dict()
@@ -162,10 +152,10 @@ class HeadWorkshop(Workshop):
 
         With a rougher direction or fewer components, lesions score lower, so the floor falls too.
         """
-        outline, most = self.brief.recipe.model.outline, self._most_components
+        outline, most = self.study.recipe.model.outline, self._most_components
         floor = outline.least_score * (0.6 + 0.4 * trusted * self.components / most)
         outline = outline.model_copy(update={"least_score": floor})
-        (head := build_network(self.network, self.brief.task)).load_state_dict(
+        (head := build_network(self.network, self.study.task)).load_state_dict(
             self.starting_weights
         )
         own = {"features": self.features.spec, "outline": outline}
@@ -175,14 +165,29 @@ class HeadWorkshop(Workshop):
         point((model := self.new_model(trusted)).network, directions)
         return model
 
+    def taught_by(self, votes: NoisySum) -> tuple[HeadModel, bool]:
+        """Return the head for the patients' mean vote, and whether that has moved it."""
+        means, noise, prior = (
+            votes.mean.view(len(self.study.task.classes), -1),
+            votes.noise_on_mean,
+            self.prior,
+        )
+        if not (kept := kept_share(means, 0 * means if prior is None else prior, noise)).any():
+            return self.new_model(), False
+        if prior is None:
+            return self.pointed(kept * means), True
+        return self.pointed(towards_prior(means, prior, noise), float(kept.mean())), True
+
     def train_student(self, scans: Sequence[StoredScan], stage: str, *inputs: str) -> HeadModel:
         """Each labelled scan votes, as a patient does in a probe. The prior has one vote too.
 
         Labels that are only noise point anywhere. So a vote counts as far as the others agree with
         it, and when none do, the prior is what is left.
         """
-        votes = torch.stack([self.features.vote([scan.load()], self.brief.task) for scan in scans])
-        self.brief.progress(stage, len(scans), len(scans))
+        if not scans:
+            return self.new_model()
+        votes = torch.stack([self.features.vote([scan.load()], self.study.task) for scan in scans])
+        self.study.progress(stage, len(scans), len(scans))
         if self.prior is None:
             return self.pointed(votes.sum(0))
         others = votes.sum(0) - votes + self.prior
@@ -195,5 +200,5 @@ class HeadWorkshop(Workshop):
 
     @property
     def _settings(self) -> BackboneSpec:
-        assert self.brief.recipe.model.backbone is not None
-        return self.brief.recipe.model.backbone
+        assert self.study.recipe.model.backbone is not None
+        return self.study.recipe.model.backbone

@@ -1,65 +1,100 @@
-"""What a method does at the coordinator."""
+"""What every method does at the coordinator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
-from medpriv.coordinator.brief import Brief
-from medpriv.coordinator.heads import HeadWorkshop
+from medpriv.coordinator.heads import HeadMaker
+from medpriv.coordinator.maker import ModelMaker
+from medpriv.coordinator.public import PublicStudy
 from medpriv.coordinator.styles import Styles
-from medpriv.coordinator.workshop import Workshop
 from medpriv.models.model import Segmenter
-from medpriv.privacy.accounting import check_target
-from medpriv.privacy.budget import Budget
 from medpriv.privacy.statement import Statement
 from medpriv.report.scores import NoisyScore
+from medpriv.rounds.halves import CoordinatorHalf
+from medpriv.rounds.loop import Loop
+from medpriv.rounds.messages import Tensors
+from medpriv.rounds.plan import Request
 
-
-@dataclass(frozen=True)
-class Preview:
-    """What a run will do and cost, for people to read."""
-
-    stages: list[str]
-    #: One row per site, by column heading.
-    sites: list[dict[str, str]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    #: The run's name in each site's ledger, and its budget there.
-    charge: tuple[str, Budget] | None = None
+_Request = TypeVar("_Request", bound=Request)
 
 
 @dataclass(frozen=True)
 class Product:
-    """What a method has made, and the guarantee that covers it."""
+    """What a method has made."""
 
-    model: Segmenter | None
-    statement: Statement
+    model: Segmenter | None = None
     styles: Styles = field(default_factory=Styles)
     #: The noisy scores on validation patients, one for each model.
     validated: Sequence[NoisyScore] = ()
+    #: What the method adds to the ``Statement``, by field.
+    stated: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Method(ABC):
-    """Asks the sites, and makes a model of their answers."""
+class Coordinator(ABC):
+    """Makes a release from public scans and from what the sites give."""
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief, self.recipe = brief, brief.recipe
-        self.workshop = HeadWorkshop(brief) if self.recipe.model.backbone else Workshop(brief)
-        if self.recipe.method != "nonprivate":
-            check_target(self.recipe.epsilon, self.recipe.delta, sum(brief.sizes.values()))
+    def __init__(self, study: PublicStudy) -> None:
+        self.study, self.recipe = study, study.recipe
 
-    @abstractmethod
-    def preview(self) -> Preview:
-        """Refuse a run that cannot finish, or describe it. Nothing is spent or stored."""
+    @cached_property
+    def maker(self) -> ModelMaker:
+        is_head = self.recipe.model.backbone and self.recipe.method.split == "train"
+        return HeadMaker(self.study) if is_head else ModelMaker(self.study)
+
+    def stages(self) -> list[str]:
+        """Describe the run, or refuse one that cannot finish. Nothing is spent or stored."""
+        return [self.recipe.method.how]
+
+    def notes(self) -> list[str]:
+        """Return what else a user should know before spending."""
+        return self.maker.notes()
+
+    @property
+    def run_id(self) -> str:
+        """The run's name in the sites' ledgers."""
+        return self.study.id
 
     @abstractmethod
     def pins(self) -> dict[str, str]:
         """Return digests of the method's own settings that a resumed run must keep."""
 
     @abstractmethod
-    def run(self) -> Product:
+    def run(self) -> tuple[Product, Statement]:
         """Train, putting any files other than the model in the release's draft."""
 
-    def row(self, site: str, patients: int, columns: dict[str, str]) -> dict[str, str]:
-        """Return a site's line in the preview, with the method's own columns in the middle."""
-        cost = {"Epsilon": f"{self.recipe.epsilon:g}", "Delta": f"{self.recipe.delta:g}"}
-        return {"Site": site, "Patients": str(patients), **columns, **cost}
+
+class RoundsCoordinator(Coordinator, CoordinatorHalf[_Request]):
+    """The coordinator's half of a plan of rounds."""
+
+    @cached_property
+    def request(self) -> _Request:
+        request: _Request = self.recipe.method.load("request")(
+            **self.study.terms, **self.settings()
+        )
+        return request
+
+    def settings(self) -> dict[str, Any]:
+        """Return the request's own fields."""
+        return {}
+
+    @abstractmethod
+    def finish(self, state: Tensors) -> Product: ...
+
+    @property
+    def run_id(self) -> str:
+        return self.request.digest()
+
+    def pins(self) -> dict[str, str]:
+        return {"the request to the sites": self.request.digest()}
+
+    def run(self) -> tuple[Product, Statement]:
+        study, method = self.study, self.recipe.method
+        checkpoint = self.maker.checkpoint("rounds").with_suffix(".medpriv")
+        places = study.link, study.sizes, study.aggregator, checkpoint, study.progress
+        state, statement = Loop(method, self, *places).run()
+        if method.split == "validation":
+            statement = replace(statement, sites={}, validation=statement.sites)
+        return self.finish(state), statement

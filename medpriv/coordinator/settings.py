@@ -1,38 +1,26 @@
 """The settings that a coordinator works from. Reading them needs no PyTorch."""
 
-from typing import Annotated, Literal
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
-from medpriv.dpsgd.settings import DpsgdSpec, RoundSettings
-from medpriv.methods.pate.codecs.settings import CodecSpec
-from medpriv.models.settings import (
-    Accelerator,
-    BackboneSpec,
-    NetworkSpec,
-    OutlineSpec,
-    Precision,
-    TrainingSpec,
-)
+from medpriv.features.settings import BackboneSpec
+from medpriv.models.settings import Accelerator, NetworkSpec, OutlineSpec, Precision, TrainingSpec
+from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.events import Event
 from medpriv.privacy.statement import Trust
-from medpriv.protocol.settings import MOST_CANDIDATES, TeacherSpec
-from medpriv.support.limits import MOST_STEPS
-from medpriv.support.spec import Location, Millimetres, Patients, Scale, Spec, within
+from medpriv.rounds.choosing import choice_share
+from medpriv.rounds.method import Method
+from medpriv.support.limits import MOST_MODELS, MOST_STEPS
+from medpriv.support.spec import Location, Millimetres, Patients, Spec, within
+from medpriv.volumes.scans import Task
 
 #: The name of the one site that holds all patients in a pooled study.
 POOLED_SITE = "pooled"
-MethodName = Literal["pate", "dpsgd", "federated", "nonprivate", "probe", "validation"]
 _Brightness = Annotated[float, within(1e6, -1e6)]
-
-
-class StepSettings(Spec):
-    """What the coordinator does with the sites' mean update."""
-
-    #: ``adam`` warms up and decays. ``sgd`` takes steps of one size.
-    optimiser: Literal["adam", "sgd"] = "adam"
-    l1: Annotated[NonNegativeFloat, within(1e12)] = 0.0
-    #: Project each weight onto this public range, which undoes very large early noise.
-    max_weight: Scale | None = None
 
 
 class ModelConfig(Spec):
@@ -48,26 +36,8 @@ class ModelConfig(Spec):
     weights: Location | None = None
     #: On the public rows' masks, if ``data.public_masks_are_usable``.
     pretraining: TrainingSpec = TrainingSpec()
-
-
-class TeacherConfig(TeacherSpec):
-    """The teachers' settings, with the paths that no request may carry."""
-
-    weights: Location | None = None
-    #: The sites trained their teachers themselves. On one machine, this names their votes' folder.
-    outside: bool | Location = False
-
-    @property
-    def spec(self) -> TeacherSpec:
-        return TeacherSpec(**{name: getattr(self, name) for name in TeacherSpec.model_fields})
-
-
-class VotesConfig(Spec):
-    """Which public scans get a vote, and how its labels are drawn."""
-
-    #: ``None`` votes on as many public scans as the noise allows.
-    scans: Patients | None = None
-    snap: bool = True
+    #: After training by gradients from a start, let the patients say which of the two is better.
+    keep_better: bool = True
 
 
 class PaintingConfig(Spec):
@@ -91,17 +61,16 @@ class ValidationConfig(Spec):
     #: Each site's number of validation patients, for a coordinator who has no such rows.
     sites: dict[str, Patients] = Field(default_factory=dict)
     #: The model folders to compare under ``method: validation``.
-    models: tuple[Location, ...] = Field((), max_length=MOST_CANDIDATES)
+    models: tuple[Location, ...] = Field((), max_length=MOST_MODELS)
 
 
-class FederatedConfig(RoundSettings, StepSettings):
-    """The sites' part of a round, and the coordinator's."""
-
-
-class Recipe(Spec):
+@dataclass(frozen=True)
+class Recipe:
     """The part of a study's config that the coordinator may know. It names no private file."""
 
-    method: MethodName
+    method: Method
+    #: The method's own groups.
+    own: Any
     seed: int | None
     epsilon: float
     delta: float
@@ -109,17 +78,44 @@ class Recipe(Spec):
     colluders: int
     study: About
     validation: ValidationConfig
-    teachers: TeacherConfig
-    codec: CodecSpec
-    votes: VotesConfig
     styles: int | None
     painting: PaintingConfig | None
-    dpsgd: DpsgdSpec
-    federated: FederatedConfig
     model: ModelConfig
     accelerator: Accelerator
     precision: Precision
 
     @property
     def is_pooled(self) -> bool:
-        return self.method == "nonprivate" or (self.method == "dpsgd" and not self.dpsgd.per_site)
+        return bool(self.own.is_pooled)
+
+    def trained_at(self, sizes: Mapping[str, int]) -> Mapping[str, int]:
+        return {POOLED_SITE: sum(sizes.values())} if self.is_pooled else sizes
+
+    def parties(
+        self, sizes: Mapping[str, int], keys: Callable[[list[str]], str]
+    ) -> dict[str, Any] | None:
+        """Return who is in the secure sums. With too few sites, each adds all the noise."""
+        if self.trust != "secure_sum":
+            return None
+        colluders = min(self.colluders, len(sites := sorted(sizes)) - 1)
+        return {"sites": sites, "colluders": colluders, "keys_sha256": keys(sites)}
+
+    def terms(self, study: str, task: Task, parties: object) -> dict[str, Any]:
+        """Return the fields that every request has."""
+        budget = {"epsilon": self.epsilon, "delta": self.delta, "trust": self.trust}
+        return {"study": study, "task": task, "parties": parties, **budget}
+
+    def noise_on_mean(self, sizes: Mapping[str, int]) -> float:
+        """Return the noise on each number of a mean, if the whole budget bought one round."""
+        (event,) = calibrate([Event(1.0, 1.0)], self.epsilon, self.delta)
+        noises = 1.0 if self.is_pooled or self.trust == "aggregator" else len(sizes)
+        noises /= max(1, len(sizes) - self.colluders) if self.trust == "secure_sum" else 1
+        return event.noise_multiplier * math.sqrt(noises) / sum(sizes.values())
+
+    def choice_share(self, sizes: Mapping[str, int], *, has_public_masks: bool) -> float:
+        """Return the part of the budget that compares a trained model with its start, if any."""
+        model, painting = self.model, self.painting
+        is_painted = painting and (painting.pretraining_steps or model.backbone)
+        if not (model.keep_better and (model.weights or is_painted or has_public_masks)):
+            return 0.0
+        return choice_share(self.noise_on_mean(sizes))

@@ -5,13 +5,13 @@ import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from medpriv.models.model import ModelSpec, provenance_of, read_model_json
+from medpriv.models.model import ModelSpec, load_spec, provenance_of
 from medpriv.models.settings import NetworkSpec
 from medpriv.privacy.provenance import Origin, Provenance, distinct, weight_marks
 from medpriv.privacy.register import Register
@@ -38,7 +38,7 @@ class StartingWeights:
     spec: ModelSpec | None
 
     @classmethod
-    def read(cls, path: Path, of: Literal["model", "teachers"], register: Register) -> Self:
+    def read(cls, path: Path, of: str, register: Register) -> Self:
         places = [path, *(base / name for base in (path, path / "release") for name in _PLACES)]
         if not (file := next((place.absolute() for place in places if place.is_file()), None)):
             raise MedprivError(
@@ -112,9 +112,7 @@ def _described(file: Path) -> tuple[ModelSpec | None, list[Provenance]]:
     """Look beside the file, beside what it links to, and in a bundle's top folder."""
     homes, spec = [file.parent, file.resolve().parent], None
     for path in (home / "model.json" for home in homes if (home / "model.json").is_file()):
-        content = read_model_json(path)
-        fields = {key: content[key] for key in ModelSpec.model_fields if key in content}
-        spec = ModelSpec.checked(fields, str(path))
+        spec = load_spec(path.parent)[0]
     return spec, stated_beside([*homes, *(home.parent for home in homes if home.name == "models")])
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from medpriv.clustering.estimator import LabelClustering
 from medpriv.clustering.folder import label_maps
-from medpriv.coordinator.brief import Brief
-from medpriv.coordinator.workshop import Workshop
+from medpriv.coordinator.maker import ModelMaker
+from medpriv.coordinator.public import PublicStudy
 from medpriv.models.model import Model, Segmenter
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_json
@@ -30,14 +30,14 @@ class Styles:
     of_site: dict[str, int] = field(default_factory=dict)
 
 
-def style_folder(brief: Brief, style: int) -> Path:
-    return brief.draft / "styles" / f"style{style + 1}"
+def style_folder(study: PublicStudy, style: int) -> Path:
+    return study.draft / "styles" / f"style{style + 1}"
 
 
-def styles_stage(brief: Brief) -> list[str]:
-    if (count := brief.recipe.styles) is None:
+def styles_stage(study: PublicStudy) -> list[str]:
+    if (count := study.recipe.styles) is None:
         return []
-    if len(brief.sizes) < count or not brief.images:
+    if len(study.sizes) < count or not study.images:
         raise MedprivError(f"styles: {count} needs that many sites, and rows with split 'public'.")
     return [
         f"Cluster the sites into {count} styles and train a student in each, at no further cost"
@@ -45,18 +45,18 @@ def styles_stage(brief: Brief) -> list[str]:
 
 
 def teach_styles(
-    workshop: Workshop, clustering: LabelClustering, labelled: Iterable[Sequence[StoredScan]]
+    maker: ModelMaker, clustering: LabelClustering, labelled: Iterable[Sequence[StoredScan]]
 ) -> Styles:
     """Train a student on each style's labelled scans."""
     students = []
     for number, scans in enumerate(labelled, 1):
         labels = digest([scan.foreground_points().tolist() for scan in scans])
-        student = workshop.train_student(scans, f"Student {number}", f"style{number}", labels)
+        student = maker.train_student(scans, f"Student {number}", f"style{number}", labels)
         students.append(student)
-    return styles_of(workshop.brief, clustering, students)
+    return styles_of(maker.study, clustering, students)
 
 
-def styles_of(brief: Brief, clustering: LabelClustering, students: list[Model]) -> Styles:
+def styles_of(study: PublicStudy, clustering: LabelClustering, students: list[Model]) -> Styles:
     """Write down which style each site prefers."""
     rows = dict(zip(clustering.client_names, clustering.preferences_, strict=True))
     of_site = {site: int(row.argmax()) for site, row in rows.items()}
@@ -64,27 +64,27 @@ def styles_of(brief: Brief, clustering: LabelClustering, students: list[Model]) 
         site: {"style": f"style{of_site[site] + 1}", "preferences": row.round(3).tolist()}
         for site, row in rows.items()
     }
-    write_json(brief.draft / "styles/sites.json", {"format": FORMAT, "sites": sites})
+    write_json(study.draft / "styles/sites.json", {"format": FORMAT, "sites": sites})
     return Styles(students, of_site)
 
 
-def styles_of_models(workshop: Workshop, models: Mapping[str, Segmenter]) -> Styles:
+def styles_of_models(maker: ModelMaker, models: Mapping[str, Segmenter]) -> Styles:
     """Cluster what the sites' private models draw on the public scans."""
-    brief = workshop.brief
-    if (count := brief.recipe.styles) is None:
+    study = maker.study
+    if (count := study.recipe.styles) is None:
         return Styles()
     drawn = [
         np.stack([model.segment(values, grid) for model in models.values()])
-        for values, grid in map(read_image, brief.images)
+        for values, grid in map(read_image, study.images)
     ]
     clustering = LabelClustering(count, "bernoulli").fit(drawn)
     clustering.client_names = list(models)
     labelled: list[list[StoredScan]] = [[] for _ in range(count)]
-    for public, masks, name in zip(brief.public, drawn, brief.label_names, strict=True):
+    for public, masks, name in zip(study.scans, drawn, study.label_names, strict=True):
         for style, labels in enumerate(label_maps(clustering, clustering.predict([masks])[0])):
-            brief.task.write_mask(style_folder(brief, style) / "labels" / name, labels, public.grid)
-            mask = prepare_mask(labels, public.grid, brief.task)
+            study.task.write_mask(style_folder(study, style) / "labels" / name, labels, public.grid)
+            mask = prepare_mask(labels, public.grid, study.task)
             labelled[style].append(
-                StoredScan.create(brief.scratch, public.scan.image(), mask, public.scan.spacing)
+                StoredScan.create(study.scratch, public.scan.image(), mask, public.scan.spacing)
             )
-    return teach_styles(workshop, clustering, labelled)
+    return teach_styles(maker, clustering, labelled)

@@ -13,9 +13,8 @@ from medpriv.dpsgd.schedules import Schedule
 from medpriv.dpsgd.seeding import global_streams_kept
 from medpriv.privacy.account import Account
 from medpriv.privacy.events import Event
-from medpriv.privacy.mechanism import Bound, clipped_sum, noisy_sum
+from medpriv.privacy.mechanism import Bound, Gaussian, noisy_sum
 from medpriv.privacy.randomness import Randomness
-from medpriv.privacy.secure_sum import Share
 from medpriv.privacy.tables import Position
 from medpriv.support.errors import BudgetError
 
@@ -38,7 +37,7 @@ class PrivateRun:
         self._ranks, self.randomness = ranks, randomness
         settings, self._importance = schedule.plan.settings, None
         radius = settings.max_grad_norm
-        self._bound = Bound(radius, radius, normalise=settings.clipping == "normalised")
+        self._bound = Bound(radius, normalise=settings.clipping == "normalised")
         rate, most_items = schedule.plan.rate, settings.items_per_patient
         self.lots = Lots(cohort, rate, randomness, shard=ranks.shard, items_per_patient=most_items)
         if settings.sampling == "importance":
@@ -69,39 +68,16 @@ class PrivateRun:
         schedule, bound, event = self.schedule, self._bound, self._next_event()
         contributions = (block[:, None] for block in gradients)
         if self._account is None:
-            self._ranks.add_to_first(clipped_sum(contributions, (1, size), bound))
+            self._ranks.add_to_first(bound.total(contributions, (1, size)))
             noisy = torch.empty(size, dtype=torch.float32)
         else:
-            sums = noisy_sum(
-                contributions,
-                size=size,
-                bound=bound,
-                event=event,
-                account=self._account,
-                randomness=self.randomness,
-                norm_share=schedule.norm_share,
-                add_other_shards=self._ranks.add_to_first,
-            )[0]
+            noise = Gaussian(self.randomness, schedule.norm_share, self._ranks.add_to_first)
+            sums = noisy_sum(contributions, (1, size), bound, noise, event, self._account)[0]
             noisy = sums[:size]
             if schedule.norm_share:
                 norm = float(sums[size]) / bound.radius
                 schedule.observe(self.position.released, norm, event.noise_multiplier)
         return self._ranks.copy_from_first(noisy).div_(schedule.plan.rate * schedule.plan.patients)
-
-    def masked_sum(
-        self, gradients: Iterator[torch.Tensor], size: int, share: Share
-    ) -> torch.Tensor:
-        """As ``noisy_gradient``, but return this site's part of a secure sum, undivided."""
-        assert self._account is not None
-        return noisy_sum(
-            (block[:, None] for block in gradients),
-            size=size,
-            bound=self._bound,
-            event=self._next_event(),
-            account=self._account,
-            randomness=self.randomness,
-            share=share,
-        )[0]
 
     def _next_event(self) -> Event:
         if self.multiplier is None:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from medpriv.dpsgd.settings import Plan
-from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.accounting import calibrate, noise_with_a_last_sum
 from medpriv.privacy.budget import (
     ORDERS,
     Budget,
@@ -45,29 +45,37 @@ class Schedule:
         """Return the next step's noise multiplier, or ``None`` when the budget is spent."""
         raise NotImplementedError
 
+    def last_sum(self) -> Event:
+        """Return the sum that ``plan.last_share`` pays for."""
+        raise NotImplementedError
+
     def observe(self, step: int, norm: float, multiplier: float) -> None:
         """Learn from the noisy norm of a step's clipped sum, in clip norms."""
 
 
 class Fixed(Schedule):
-    """Noise that is constant, geometric or of a given ``shape``, with tight accounting."""
+    """Noise that is constant or geometric, with tight accounting."""
 
     budget: FixedPlan
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        settings, rate, steps, shape = plan.settings, plan.rate, plan.steps, list(plan.shape)
-        if not shape:
-            levels = 1 if settings.schedule == "constant" else min(steps, _GEOMETRIC_LEVELS)
-            noises = settings.noise_decay ** np.linspace(0, 1, levels)
-            counts = np.diff(np.linspace(0, steps, levels + 1).round())
-            shape = [Event(rate, float(z), int(n)) for z, n in zip(noises, counts, strict=True)]
-        events = calibrate(shape, settings.epsilon, settings.delta)
-        self.budget = FixedPlan(settings.epsilon, settings.delta, events)
+        settings, rate, steps = plan.settings, plan.rate, plan.steps
+        levels = 1 if settings.schedule == "constant" else min(steps, _GEOMETRIC_LEVELS)
+        noises = settings.noise_decay ** np.linspace(0, 1, levels)
+        counts = np.diff(np.linspace(0, steps, levels + 1).round())
+        shape = [Event(rate, float(z), int(n)) for z, n in zip(noises, counts, strict=True)]
+        target = settings.epsilon, settings.delta
+        if plan.last_share:
+            shape.append(Event(1.0, noise_with_a_last_sum(shape, plan.last_share, *target)))
+        self.budget = FixedPlan(*target, calibrate(shape, *target))
 
     def multiplier(self, position: Position, parameters: int) -> float | None:
         event = self.budget.after(position.released)
-        return event.noise_multiplier if event else None
+        return event.noise_multiplier if event and position.released < self.plan.steps else None
+
+    def last_sum(self) -> Event:
+        return self.budget.events[-1]
 
 
 class Pur(Schedule):
@@ -87,12 +95,15 @@ class Pur(Schedule):
         self.state = {"fit": [0.0] * len(_TRENDS), "power": [1e-12] * len(_TRENDS)}
 
     def multiplier(self, position: Position, parameters: int) -> float | None:
-        left = self.plan.steps - position.released
-        if left <= 0 or position.used >= 1 - 1e-9:
+        left, room = self.plan.steps - position.released, 1 - self.plan.last_share - position.used
+        if left <= 0 or room <= 1e-9:
             return None
         ahead = np.linspace(0, left - 1, min(left, _FORECAST_POINTS))
         forecast = np.exp(self.trend() * ahead / self.plan.steps)
-        return _scale_to_spend(self.budget, self.plan.rate, forecast, (1 - position.used) / left)
+        return _scale_to_spend(self.budget, self.plan.rate, forecast, room / left)
+
+    def last_sum(self) -> Event:
+        return Event(1.0, _scale_to_spend(self.budget, 1.0, np.ones(1), self.plan.last_share))
 
     def observe(self, step: int, norm: float, multiplier: float) -> None:
         # The norm varies with its own noise, and with who happened to be in the lot.

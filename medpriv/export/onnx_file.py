@@ -14,8 +14,8 @@ import torch
 from medpriv import __version__
 from medpriv.export import wording
 from medpriv.export.scripts import write_scripts
+from medpriv.models.inference import class_probabilities
 from medpriv.models.model import Segmenter
-from medpriv.models.network import class_probabilities
 from medpriv.models.networks.head import directions_of
 from medpriv.support.errors import MedprivError
 

@@ -16,7 +16,7 @@ import medpriv
 
 _ROOT = Path(medpriv.__file__).parent
 # Labelling never reaches this import, which would bring Lightning with it.
-_NEVER_RUN = "medpriv.models.training"
+_NEVER_RUN = "medpriv.support.devices"
 _FOUND_BY_LISTING = ("medpriv.volumes.formats", "medpriv.models.networks")
 _OWN_NAME = re.compile(r"""(^ *from |import_module\(f?["'])medpriv\b""", re.MULTILINE)
 

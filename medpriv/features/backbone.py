@@ -78,7 +78,7 @@ class Backbone:
 
     def on(self, accelerator: str) -> "Backbone":
         """Return the backbone as a study uses it: on this device, and as fast as it can be."""
-        from medpriv.models.training import pick_device  # Exports run without Lightning.
+        from medpriv.support.devices import pick_device  # Exports run without Lightning.
 
         self.network.to(pick_device(accelerator))
         return self._fastest

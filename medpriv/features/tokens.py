@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from medpriv.features.backbone import Backbone
 from medpriv.features.frames import Frame, as_in_scan, pictures
-from medpriv.models.settings import FeatureSpec
+from medpriv.features.settings import FeatureSpec
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import Progress
 from medpriv.volumes.preparing import BACKGROUND, nearest_labels, one_hot

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nvflare.apis.controller_spec import ClientTask, Task
@@ -11,8 +11,8 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from medpriv.coordinator.links import Reply
 from medpriv.flare.kits import SITE_CONFIGS, TASK
+from medpriv.protocol.links import Asking, Reply
 from medpriv.study.config_file import load_config
 from medpriv.study.run import run_setup
 from medpriv.study.setups import Coordinated
@@ -55,15 +55,15 @@ class StudyController(Controller):
         else:
             self.log_info(fl_ctx, f"Release: {release.folder}")
 
-    def exchange(self, request: bytes, sites: Collection[str], limit: int) -> list[Reply]:
-        replies, asked = [], sorted(self._connected & {*sites})
+    def exchange(self, asking: Asking) -> list[Reply]:
+        replies, asked = [], sorted(self._connected & {*asking.sites})
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
             name, content = client_task.client.name, client_task.result.get("message")
             if isinstance(content, bytes):
                 replies.append(Reply(name, content, name))
 
-        task = Task(TASK, Shareable({"message": request}), result_received_cb=receive)
+        task = Task(TASK, Shareable({"message": asking.content}), result_received_cb=receive)
         if asked:
             # A refusal comes at once, and must not start the clock for those who are working.
             self.broadcast(task, self._context, asked, min_responses=len(asked))

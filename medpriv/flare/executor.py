@@ -65,7 +65,7 @@ def _config_path(fl_ctx: FLContext) -> Path:
 
 def _respond(config: Path, request: bytes) -> bytes | None:
     try:
-        return bytes(_service(config).respond(request))
+        return bytes(_service(config).respond_on_time(request))
     except Exception:
         print(f"{datetime.now(UTC):%F %T} A request was refused.", file=sys.stderr)
         traceback.print_exc()

@@ -1,29 +1,38 @@
-"""Forecasts of the time, memory and disk that work on scans takes on this machine's processor.
+"""Forecasts of the time, memory and disk that work on scans takes on a typical processor.
 
 A network is run on PyTorch's meta device, which has shapes and no values, to count its arithmetic
-and its activations. Times follow from those and from short measurements of the processor.
-The factors that join them were fitted to timed runs; benchmarks/plan.py checks the result.
+and its activations. Times follow from those and from fixed rates, so that what a site accepts does
+not vary with its load. The rates were fitted to timed runs; benchmarks/plan.py checks the result.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from medpriv.features.backbone import Backbone
+from medpriv.features.settings import FeatureSpec
 from medpriv.models.inference import windows_a_pass
 from medpriv.models.network import kind_of
-from medpriv.models.pace import measure_pace
-from medpriv.models.settings import FeatureSpec, NetworkSpec, TrainingSpec
+from medpriv.models.settings import NetworkSpec, TrainingSpec
+from medpriv.volumes.geometry import Grid
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import stored_bytes
 
 #: What a process holds once PyTorch is loaded.
 PROCESS_BYTES = 6.5e8
+#: Seconds of one core for an operation in a product of large matrices, for a value through a narrow
+#: convolution and back, for a few calls on next to nothing, and for reading a value of a scan.
+OPERATION, ACTIVATION, CALL, _VALUE = 1.5e-11, 2e-8, 4e-4, 2e-8
+#: Loading PyTorch, and one charged, noisy sum.
+START_SECONDS, ROUND_SECONDS = 6.0, 0.015
+#: The share of a scan's slices that hold a lesion.
+LESION_SLICES = 0.4
 _WINDOW_OVERLAP = 0.25
 
 
@@ -81,9 +90,34 @@ class ScanSizes:
     shape: tuple[int, ...]
     extent_mm: tuple[float, ...]
 
+    @classmethod
+    def mean(cls, grids: Sequence[Grid]) -> Self:
+        sizes = [(grid.ras_shape, grid.ras_spacing) for grid in grids] or np.ones((1, 2, 3))
+        shape, extent = np.cumprod(sizes, 1).mean(0).tolist()
+        return cls(len(grids), tuple(map(round, shape)), tuple(extent))
+
     def working_shape(self, task: Task) -> list[float]:
         axes = zip(self.shape, self.extent_mm, task.spacing, strict=True)
         return [length if mm is None else max(1, extent / mm) for length, extent, mm in axes]
+
+
+class SiteSizes(NamedTuple):
+    """A site as a forecast sees it."""
+
+    patients: int
+    scans: ScanSizes
+    #: Finds a backbone by its hash.
+    backbone: Callable[[str], Backbone]
+    workers: int = 1
+    threads: int = 1
+
+    def reading(self, task: Task, features: FeatureSpec | None, shown: float = 1) -> Cost:
+        """Preparing every scan and storing it or, for a head, the tokens of some of its slices."""
+        one = preparing(self.scans, task, stored=not features)
+        if features:
+            backbone = self.backbone(features.backbone_sha256)
+            one += describing(backbone, features, self.scans, task, self.threads).times(shown)
+        return one.times(self.scans.count)
 
 
 class _Pass(NamedTuple):
@@ -101,9 +135,9 @@ def preparing(sizes: ScanSizes, task: Task, *, stored: bool = False) -> Cost:
     """Reading, normalising and resampling one scan."""
     own, working = math.prod(sizes.shape), math.prod(shape := sizes.working_shape(task))
     channels, classes = len(task.channels), len(task.classes)
-    seconds = measure_pace(1).value * (channels + 1) * (0.6 * own + 0.4 * working)
+    seconds = _VALUE * (channels + 1) * (0.6 * own + 0.4 * working)
     memory = 4 * (2 * channels + 2 * classes + 1) * max(own, working)
-    return Cost(seconds + overhead(8), memory, stored * stored_bytes(shape, channels))
+    return Cost(seconds + 8 * CALL, memory, stored * stored_bytes(shape, channels))
 
 
 def training(
@@ -112,10 +146,21 @@ def training(
     """All the steps of one training. In DP-SGD, a ``lot`` of patients shares each step."""
     one, batch = _count(network, task), spec.batch_size
     passes = max(1, lot / windows_a_pass((*network.patch, batch)))
-    step = 3 * lot * batch * _forwards(one, threads) + overhead(0.6 * one.layers * passes)
-    step += lot * (overhead(1 + batch / 8) + 100 * one.weights * measure_pace(threads).operation)
+    step = 3 * lot * batch * _forwards(one, threads) + 0.6 * one.layers * passes * CALL
+    step += lot * ((1 + batch / 8) * CALL + 100 * one.weights * OPERATION / _speed(threads))
     held = one.activations + 2 * one.largest_activation
     return Cost(spec.steps * step, 4 * (batch * held + 5 * one.weights))
+
+
+def gradient_cost(request: Any, site: SiteSizes, rate: float | None) -> tuple[Cost, Cost]:
+    """Preparing for private steps, and one of them. With no ``rate``, comparing two networks."""
+    network, task = request.network, request.task
+    if rate is None:
+        shape = [*network.patch, 1] if request.features else site.scans.working_shape(task)
+        return Cost(), inference(network, shape, task, site.threads).times(2 * site.scans.count)
+    step = request.training.model_copy(update={"steps": 1})
+    one = training(network, step, task, site.threads, rate * site.patients)
+    return site.reading(task, request.features), one
 
 
 def inference(network: NetworkSpec, shape: Sequence[float], task: Task, threads: int = 1) -> Cost:
@@ -142,20 +187,17 @@ def describing(
     tokens = shown_slices(spec, sizes, task) * backbone.cells**2
     width, weights = backbone.width * len(spec.channels), backbone.network.num_parameters()
     operations = 2 * tokens * (weights * len(spec.channels) + width * spec.components)
-    slowness = 0.7 if torch.cpu._is_avx512_bf16_supported() else 1.4
-    seconds = slowness * operations * measure_pace(threads).operation
+    seconds = operations * OPERATION / _speed(threads)
     return Cost(seconds, 8 * weights + 10 * tokens * width, 4 * tokens * spec.components)
 
 
-def overhead(calls: float) -> float:
-    """Return the seconds of work that is mostly Python's, and so gains nothing from threads."""
-    return calls * measure_pace(1).call
+def _speed(threads: int) -> float:
+    return float(threads**0.7)
 
 
 def _forwards(one: _Pass, threads: int) -> float:
-    pace = measure_pace(threads)
     moved = 0.037 * one.activations + 0.4 * one.voxels
-    return 0.7 * one.arithmetic * pace.operation + moved * pace.activation
+    return (0.7 * one.arithmetic * OPERATION + moved * ACTIVATION) / _speed(threads)
 
 
 @cache
@@ -166,7 +208,7 @@ def _count(spec: NetworkSpec, task: Task) -> _Pass:
         for layer in network.modules():
             if not any(layer.children()):
                 layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
-        channels = spec.channels[0] if spec.kind == "head" else len(task.channels)
+        channels = kind.inputs(spec, task)
         with FlopCounterMode(display=False) as counter:
             network(patch := torch.empty(1, channels, *spec.patch))
     sizes.append(patch.numel())

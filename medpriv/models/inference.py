@@ -11,7 +11,6 @@ from monai.inferers import sliding_window_inference
 from scipy import ndimage
 from torch import nn
 
-from medpriv.models.network import channels_last, class_probabilities
 from medpriv.support.convolutions import convolve
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.preparing import BACKGROUND
@@ -104,3 +103,14 @@ def largest_component(labels: Array) -> Array:
     if count < 2:
         return labels
     return np.asarray(labels * (pieces == np.bincount(pieces.ravel())[1:].argmax() + 1))
+
+
+def class_probabilities(logits: torch.Tensor, task: Task) -> torch.Tensor:
+    """Return a batch's probabilities without the background's channel."""
+    return logits.sigmoid() if task.uses_sigmoid else logits.softmax(1)[:, 1:]
+
+
+def channels_last(batch: torch.Tensor) -> torch.Tensor:
+    """Use the memory layout in which convolutions are fastest."""
+    layout = torch.channels_last if batch.ndim == 4 else torch.channels_last_3d
+    return batch.contiguous(memory_format=layout)

@@ -4,7 +4,7 @@ import torch
 from monai.losses import DiceLoss, TverskyLoss
 from torch.nn import functional
 
-from medpriv.models.network import class_probabilities
+from medpriv.models.inference import class_probabilities
 from medpriv.models.settings import LossName
 from medpriv.volumes.preparing import one_hot
 from medpriv.volumes.scans import IGNORED, Task

@@ -15,12 +15,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from medpriv.features.backbone import load_backbone
+from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
 from medpriv.models.inference import largest_component, predict
 from medpriv.models.network import build_network, kind_of
 from medpriv.models.networks.head import directions_of
 from medpriv.models.outlines import lesion_maps
-from medpriv.models.settings import FeatureSpec, NetworkSpec, OutlineSpec
+from medpriv.models.settings import NetworkSpec, OutlineSpec
 from medpriv.models.snapping import snap_to_scan
 from medpriv.models.weights import load_weights, save_weights, tensors_sha256
 from medpriv.privacy.provenance import Provenance
@@ -34,7 +35,7 @@ from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.preparing import BACKGROUND, one_hot, prepare_image, restore_mask
 from medpriv.volumes.scans import Task, blank_channels, read_image
 
-#: Format 2 adds snapping, backbones, regions and networks. A plain U-Net is still format 1.
+#: Format 1 has no snapping, backbones, regions or other networks than the U-Net.
 FORMAT = 2
 WHITENING_FILE = "whitening.safetensors"
 Spacing = tuple[float, ...]
@@ -118,11 +119,7 @@ class Segmenter(ABC):
     def _describe(self, folder: Path, statement: Mapping[str, Any], **more: Any) -> None:
         # The guarantee is repeated here because the folder is often copied without privacy.json.
         privacy = {key: statement[key] for key in ("private", "epsilon", "delta")}
-        spec, task = self.spec, self.spec.task
-        is_plain = spec.network.kind == "unet" and not (spec.snap or task.regions or task.ignore)
-        newer = {"snap", "features", "outline"} if is_plain else None
-        settings = self.spec.model_dump(mode="json", exclude=newer)
-        content = {"format": 1 if is_plain else FORMAT, **settings, "privacy": privacy}
+        content = {"format": FORMAT, **self.spec.model_dump(mode="json"), "privacy": privacy}
         content["made_by"] = {
             key: statement[key] for key in ("study", "includes") if key in statement
         }
@@ -247,18 +244,22 @@ def provenance_of(folder: Path) -> Provenance:
     return Provenance.stated_in(content["privacy"] | own, path)
 
 
-def load_model(folder: Path) -> Segmenter:
-    path = folder / "model.json"
-    if not path.is_file():
+def load_spec(folder: Path) -> tuple[ModelSpec, dict[str, float]]:
+    """Return what a model does and, if it is an average, its members' weights."""
+    if not (path := folder / "model.json").is_file():
         raise MedprivError(f"{folder}: no model.json here. Name a run's release/model folder.")
     content = read_model_json(path)
     try:
-        spec = ModelSpec(**{key: content[key] for key in ModelSpec.model_fields if key in content})
-        members = _MEMBERS.validate_python(content.get("members", {}))
+        spec = ModelSpec.stored({k: content[k] for k in ModelSpec.model_fields if k in content})
+        return spec, _MEMBERS.validate_python(content.get("members", {}))
     except ValidationError as error:
         raise MedprivError(
             f"{path}: the file is damaged ({explain(error)}). Copy it again."
         ) from error
+
+
+def load_model(folder: Path) -> Segmenter:
+    spec, members = load_spec(folder)
     if members:
         models = [load_model(folder / name) for name in members]
         return AveragedModel(models, list(members.values()), list(members))

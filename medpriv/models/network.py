@@ -1,19 +1,32 @@
 """Building a network of any kind, and reading its output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from importlib import import_module
-from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
+from medpriv.models.inference import predict
 from medpriv.models.settings import NetworkSpec
 from medpriv.support.errors import MedprivError
 from medpriv.volumes.scans import Task
 
 
-def kind_of(spec: NetworkSpec) -> ModuleType:
-    return import_module(f"medpriv.models.networks.{spec.kind}")
+class Kind(NamedTuple):
+    """A kind of network: a module in ``networks``, which needs only the first two of these."""
+
+    build: Callable[[NetworkSpec, Task], torch.nn.Module]
+    describe: Callable[[NetworkSpec, Task], dict[str, Any]]
+    #: The number of channels that it reads.
+    inputs: Callable[[NetworkSpec, Task], int] = lambda spec, task: len(task.channels)
+    #: Maps the network, one whole input, its patch and the task to class probabilities.
+    predict: Callable[..., torch.Tensor] = predict
+
+
+def kind_of(spec: NetworkSpec) -> Kind:
+    module = vars(import_module(f"medpriv.models.networks.{spec.kind}"))
+    return Kind(**{name: module[name] for name in Kind._fields if name in module})
 
 
 def build_network(spec: NetworkSpec, task: Task, seed: int = 0) -> torch.nn.Module:
@@ -23,11 +36,11 @@ def build_network(spec: NetworkSpec, task: Task, seed: int = 0) -> torch.nn.Modu
         return kind.build(spec, task)
 
 
-def count_weights(spec: NetworkSpec, task: Task) -> int:
-    """Count a network's weights without allocating them."""
+def count_weights(spec: NetworkSpec, task: Task, frozen: Sequence[str] = ()) -> int:
+    """Count the weights that a network trains, without allocating them."""
     kind = kind_of(spec)
     with torch.device("meta"):
-        return sum(weight.numel() for weight in kind.build(spec, task).parameters())
+        return sum(weight.numel() for weight in freeze(kind.build(spec, task), frozen))
 
 
 def freeze(network: torch.nn.Module, layers: Sequence[str]) -> list[torch.nn.Parameter]:
@@ -42,14 +55,3 @@ def freeze(network: torch.nn.Module, layers: Sequence[str]) -> list[torch.nn.Par
     if not (trained := [weight for weight in weights.values() if weight.requires_grad]):
         raise MedprivError("training.freeze leaves no layer to train.")
     return trained
-
-
-def class_probabilities(logits: torch.Tensor, task: Task) -> torch.Tensor:
-    """Return a batch's probabilities without the background's channel."""
-    return logits.sigmoid() if task.uses_sigmoid else logits.softmax(1)[:, 1:]
-
-
-def channels_last(batch: torch.Tensor) -> torch.Tensor:
-    """Use the memory layout in which convolutions are fastest."""
-    layout = torch.channels_last if batch.ndim == 4 else torch.channels_last_3d
-    return batch.contiguous(memory_format=layout)

@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 from torch.nn import functional
 
-from medpriv.models.network import channels_last
+from medpriv.models.inference import channels_last
 from medpriv.models.patches import Batch
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.preparing import BACKGROUND

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from medpriv.models.augmentation import augment
-from medpriv.models.network import channels_last
+from medpriv.models.inference import channels_last
 from medpriv.models.settings import AugmentSpec, TrainingSpec
 from medpriv.volumes.preparing import BACKGROUND
 from medpriv.volumes.store import StoredScan

@@ -2,12 +2,10 @@
 
 import math
 from itertools import pairwise
-from pathlib import Path
 from pkgutil import iter_modules
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -16,16 +14,12 @@ from pydantic import (
 )
 
 from medpriv.models import networks
-from medpriv.support.errors import MedprivError
 from medpriv.support.limits import MOST_STEPS, require_within
 from medpriv.support.spec import (
     Count,
-    Millimetres,
-    Names,
     Positive,
     Share,
     Spec,
-    later,
     within,
 )
 
@@ -47,7 +41,7 @@ class NetworkSpec(Spec):
     norm: Literal["instance", "group", "none"] = "instance"
     kind: Literal[_KINDS] = "unet"  # type: ignore[valid-type]
     #: For SegResNet, the residual blocks at each level on the way down. By default 1, 2, 2, 4.
-    blocks: tuple[Annotated[Count, within(_MOST_REPEATS)], ...] = later(())
+    blocks: tuple[Annotated[Count, within(_MOST_REPEATS)], ...] = ()
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -157,41 +151,6 @@ class TrainingSpec(Spec):
     augment: AugmentSpec = AugmentSpec()
     #: Layers that keep their starting weights, by name. ``*`` stands for any text.
     freeze: tuple[str, ...] = Field((), max_length=100)
-
-
-def _absolute_if_folder(name: str) -> str:
-    """A saved config must find the folder from anywhere."""
-    folder = Path(name).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else name
-
-
-class BackboneSpec(Spec):
-    """A frozen pretrained model, on which the released network is a small head."""
-
-    #: A model on huggingface.co, or a folder.
-    name: Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_folder)] = (
-        "facebook/dinov2-small"
-    )
-    #: The sequences that it is shown. By default all, each at the cost of another pass.
-    channels: Names = ()
-    slice_mm: Millimetres = 5.0
-    #: The most components of the whitening to keep. Heavy noise lowers their number.
-    components: Count = Field(256, le=1024)
-
-
-class FeatureSpec(Spec):
-    """Says exactly which features a head reads, without naming any place to get them."""
-
-    backbone_sha256: str
-    whitening_sha256: str
-    #: Positions among the task's channels.
-    channels: tuple[NonNegativeInt, ...] = Field(min_length=1)
-    slice_mm: Millimetres
-    components: Count = Field(le=1024)
-
-    def require_channels(self, count: int) -> None:
-        if max(self.channels) >= count or len({*self.channels}) < len(self.channels):
-            raise MedprivError("its backbone's channels are not among its task's")
 
 
 class OutlineSpec(Spec):

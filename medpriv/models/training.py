@@ -4,10 +4,9 @@ import io
 import logging
 import math
 import time
-import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import distributed
 
@@ -25,14 +23,13 @@ from medpriv.models.network import freeze
 from medpriv.models.patches import Augment, Batch, PatchSampler
 from medpriv.models.settings import TrainingSpec
 from medpriv.models.spawning import spawned
+from medpriv.support.devices import quiet_lightning, silence_lightning
 from medpriv.support.files import write_atomically
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import StoredScan
 
 _CHECKPOINT_SECONDS = 5  # Short, since a crash loses later steps but not their privacy cost.
 _log = logging.getLogger("medpriv")
-_LIGHTNING_LOGS = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-
 #: Called with the steps done and the steps in all.
 OnStep = Callable[[int, int], None]
 
@@ -95,7 +92,7 @@ def fit(
 ) -> int:
     """Train up to ``steps``, going on from an intact ``checkpoint``. Return the step reached."""
     resume = checkpoint if checkpoint and _is_intact(checkpoint) else None
-    with _quiet_lightning(), spawned(on_step) if devices > 1 else nullcontext() as children:
+    with quiet_lightning(), spawned(on_step) if devices > 1 else nullcontext() as children:
         bookkeeping = _Bookkeeping(checkpoint, children or on_step)
         trainer = Trainer(
             max_steps=steps,
@@ -118,16 +115,6 @@ def fit(
     return children.reached if children else trainer.global_step
 
 
-def pick_device(accelerator: str = "auto", devices: int = 1) -> torch.device:
-    """Return the device that Lightning would train on."""
-    with _quiet_lightning():
-        trainer = Trainer(
-            accelerator=accelerator, devices=devices, logger=False, plugins=[LightningEnvironment()]
-        )
-    first = trainer.accelerator.get_parallel_devices(trainer.accelerator.parse_devices(1))[0]
-    return torch.device(first)
-
-
 class _Bookkeeping(Callback):
     """Reports each step, and saves a checkpoint every few seconds."""
 
@@ -137,7 +124,7 @@ class _Bookkeeping(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size > 1:  # This is a new process, which ends with the fit.
-            _silence_lightning()
+            silence_lightning()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._report(trainer)
@@ -182,22 +169,3 @@ def _is_intact(checkpoint: Path) -> bool:
             return True
     _log.warning("%s is damaged, so its training starts again.", checkpoint)
     return False
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    levels = [logger.level for logger in _LIGHTNING_LOGS]
-    try:
-        with warnings.catch_warnings():
-            _silence_lightning()
-            yield
-    finally:
-        for logger, level in zip(_LIGHTNING_LOGS, levels, strict=True):
-            logger.setLevel(level)
-
-
-def _silence_lightning() -> None:
-    for logger in _LIGHTNING_LOGS:
-        logger.setLevel(logging.ERROR)
-    warnings.simplefilter("ignore", PossibleUserWarning)
-    warnings.filterwarnings("ignore", ".*(LeafSpec|Grad strides).*")

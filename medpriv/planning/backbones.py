@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from medpriv.features.backbone import Backbone
-from medpriv.models.settings import BackboneSpec
+from medpriv.features.settings import BackboneSpec
 from medpriv.support.errors import MedprivError
 
 _USUAL = BackboneSpec().name

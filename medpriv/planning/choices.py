@@ -1,25 +1,16 @@
 """The same study under every method and trust setting."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from medpriv.coordinator.settings import Recipe
 from medpriv.models.cost import in_bytes, in_time
-from medpriv.models.settings import BackboneSpec
-from medpriv.planning.noise import noise_of
-from medpriv.planning.outline import Outline
-from medpriv.planning.references import in_ratio, least_useful_ratio
-from medpriv.planning.traffic import traffic_of
+from medpriv.planning.forecast import in_ratio, least_ratio
+from medpriv.planning.method import forecast_of
+from medpriv.planning.sizes import SizedStudy
 from medpriv.planning.work import needs_of
 from medpriv.support.errors import MedprivError
-
-_TRUSTS = {
-    "probe": ("site", "secure_sum", "aggregator"),
-    "pate": ("site", "secure_sum", "aggregator"),
-    "federated": ("site", "secure_sum"),
-    "dpsgd": ("per_site", "pooled"),
-}
 
 
 class Comparison(NamedTuple):
@@ -30,59 +21,25 @@ class Comparison(NamedTuple):
     left_out: list[str]
 
 
-def compare(study: Outline) -> Comparison:
+def compare(study: SizedStudy, choices: Iterable[Recipe]) -> Comparison:
     result = Comparison([], [], [])
-    for choice in _choices(study):
-        method, trust = _name_of(choice.recipe)
+    for recipe in choices:
+        method, forecast = recipe.method, forecast_of(replace(study, recipe=recipe))
+        where = "pooled" if recipe.is_pooled else "per_site"
+        row = {"Method": method.name, "Trust": recipe.trust if method.by_rounds else where}
         try:
-            choice.require_possible()
-            noise, needs = _noise_columns(choice), _needs_columns(choice)
+            forecast.study.require_possible()
+            noise, needs = forecast.noise(), needs_of(forecast, study.sites)
         except MedprivError as error:
-            result.left_out.append(f"{method} with {trust} is left out: {error}")
-        else:
-            result.noise.append({"Method": method, "Trust": trust, **noise})
-            result.needs.append({"Method": method, "Trust": trust, **needs})
+            result.left_out.append(f"{method.name} with {row['Trust']} is left out: {error}")
+            continue
+        ratio = in_ratio(noise.ratio) + " hopeless" * (noise.ratio < least_ratio(forecast))
+        result.noise.append(
+            row
+            | {"Noise multiplier": f"{noise.multiplier:.3g}", "Signal to noise": ratio}
+            | {"To a site": in_bytes(forecast.sent()) if method.by_rounds else "-"}
+            | {"From it": in_bytes(forecast.received()) if method.by_rounds else "-"}
+        )
+        room = {"Memory": in_bytes(needs.memory), "Disk": in_bytes(needs.scratch + needs.kept)}
+        result.needs.append(row | {"Time": in_time(needs.seconds)} | room)
     return result
-
-
-def _choices(study: Outline) -> Iterator[Outline]:
-    """Keep every other setting. A probe gets the default backbone if the config has none."""
-    recipe = study.recipe
-    for method, trusts in _TRUSTS.items():
-        backbone = recipe.model.backbone or (BackboneSpec() if method == "probe" else None)
-        for trust in trusts:
-            by_site = trust == "per_site" or (trust == "site" and method != "federated")
-            changes = {
-                "method": method,
-                "trust": "site" if method == "dpsgd" else trust,
-                "dpsgd": recipe.dpsgd.model_copy(update={"per_site": trust == "per_site"}),
-                "model": recipe.model.model_copy(update={"backbone": backbone}),
-                "styles": recipe.styles if by_site else None,
-            }
-            yield replace(study, recipe=recipe.model_copy(update=changes))
-
-
-def _name_of(recipe: Recipe) -> tuple[str, str]:
-    if recipe.method in ("dpsgd", "nonprivate"):
-        return recipe.method, "pooled" if recipe.is_pooled else "per_site"
-    return recipe.method, recipe.trust
-
-
-def _noise_columns(study: Outline) -> dict[str, str]:
-    noise, traffic = noise_of(study), traffic_of(study)
-    is_hopeless = noise.ratio < least_useful_ratio(study.recipe)
-    return {
-        "Noise multiplier": f"{noise.multiplier:.3g}",
-        "Signal to noise": in_ratio(noise.ratio) + " hopeless" * is_hopeless,
-        "To a site": in_bytes(traffic.to_site) if traffic else "-",
-        "From it": in_bytes(traffic.from_site) if traffic else "-",
-    }
-
-
-def _needs_columns(study: Outline) -> dict[str, str]:
-    needs = needs_of(study, study.sites)
-    return {
-        "Time": in_time(needs.seconds),
-        "Memory": in_bytes(needs.memory),
-        "Disk": in_bytes(needs.scratch + needs.kept),
-    }

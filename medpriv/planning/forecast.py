@@ -1,24 +1,43 @@
 """A study's forecast, in words."""
 
 from medpriv.models.cost import in_bytes, in_time
-from medpriv.planning.noise import noise_of
-from medpriv.planning.outline import Outline
-from medpriv.planning.references import reference_notes
-from medpriv.planning.traffic import traffic_of
+from medpriv.planning.method import Forecast
 from medpriv.planning.work import Needs, needs_of
 
+# Below 4, no U-Net and no codec passed Dice 0.2. At 9, a head was hardly better than its control.
+_HOPELESS, _HOPELESS_FOR_A_HEAD = 4, 8
+_WARNING = (
+    "Warning: this study looks hopeless. Below a ratio of {}, expect the patients to add little "
+    "to what the public scans teach. More patients, a larger epsilon or less noise from each site "
+    "would raise it; medpriv plan compares the methods and trust settings."
+)
 
-def describe(study: Outline, here: Needs) -> list[str]:
+
+def describe(forecast: Forecast, here: Needs) -> list[str]:
     """``here`` is what this machine's own part needs."""
-    notes = [f"On this machine's processor, expect {_in_words(here)}."]
-    if traffic := traffic_of(study):
+    study, notes = forecast.study, [f"On a typical processor, expect {_in_words(here)}."]
+    if forecast.method.by_rounds:
         if study.train.count:
             largest = max(study.sites, key=study.sites.__getitem__)
-            alone = needs_of(study, [largest], coordinating=False)
-            notes.append(f"The largest site alone, on a machine like this: {_in_words(alone)}.")
-        received, sent = map(in_bytes, traffic)
-        notes.append(f"Each site receives about {received}, and sends {sent}.")
-    return notes + reference_notes(study.recipe, noise_of(study).ratio)
+            alone = needs_of(forecast, [largest], coordinating=False)
+            notes.append(f"The largest site alone: {_in_words(alone)}.")
+        notes.append(
+            f"In {len(forecast.plan.rounds)} exchange(s), each site receives about "
+            f"{in_bytes(forecast.sent())} and sends {in_bytes(forecast.received())}."
+        )
+    if forecast.method.is_private:
+        notes.append(f"Signal to noise: {in_ratio(ratio := forecast.noise().ratio)}.")
+        notes += [_WARNING.format(least)] if ratio < (least := least_ratio(forecast)) else []
+    return notes
+
+
+def in_ratio(ratio: float) -> str:
+    return f"{ratio:.2g}" if ratio < 10 else f"{ratio:,.0f}"
+
+
+def least_ratio(forecast: Forecast) -> float:
+    is_head = forecast.study.features and forecast.method.noises_heads
+    return _HOPELESS_FOR_A_HEAD if is_head else _HOPELESS
 
 
 def _in_words(needs: Needs) -> str:

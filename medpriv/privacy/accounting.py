@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
+from typing import Any
 
 from dp_accounting import NeighboringRelation, gaussian_mechanism
 from dp_accounting.pld import privacy_loss_distribution as pld
 
-from medpriv.privacy.events import Event
+from medpriv.privacy.events import Event, merge_repeats
 from medpriv.support.errors import MedprivError
 from medpriv.support.limits import LEAST_EPSILON, MOST_EPSILON, require_within
 
@@ -88,6 +89,15 @@ def calibrate(shape: Sequence[Event], epsilon: float, delta: float) -> tuple[Eve
         if not too_little < factor < too_much:
             factor = 2 * too_little if math.isinf(too_much) else (too_little + too_much) / 2
     raise MedprivError(f"No noise level gives epsilon {epsilon:g} at delta {delta:g}; raise delta.")
+
+
+def noise_with_a_last_sum(
+    shape: Sequence[Event], share: float, epsilon: float, delta: float
+) -> float:
+    """Return the noise, relative to ``shape``'s, of an unsampled sum of about this budget."""
+    merged: Any = merge_repeats(shape)
+    factor = calibrate(merged, epsilon, delta)[0].noise_multiplier / shape[0].noise_multiplier
+    return math.sqrt((1 - share) / share) / gaussian_mu(epsilon, delta) / factor
 
 
 def _require_accountable(shape: Sequence[Event], epsilon: float, delta: float) -> None:

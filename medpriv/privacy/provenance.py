@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -41,7 +41,7 @@ class Provenance(Spec):
         stated = (metadata or {}).get("medpriv.privacy")
         return [cls.stated_in(json.loads(stated), source)] if stated else []
 
-    def origin(self, of: Literal["model", "teachers"], name: str, sha256: str) -> "Origin":
+    def origin(self, of: str, name: str, sha256: str) -> "Origin":
         cost = (self.epsilon, self.delta) if self.private else (None, None)
         return Origin(of, name, sha256, *cost, (self.study, *self.includes) if self.study else None)
 
@@ -96,7 +96,7 @@ def weight_marks(tensors: Iterable[Any]) -> set[bytes]:
 class Origin:
     """Weights or masks from which the model or the teachers started."""
 
-    of: Literal["model", "teachers"]
+    of: str
     name: str
     sha256: str
     #: What they have cost, if they are an earlier private release.

@@ -69,25 +69,18 @@ _NO_NOISE_LIMIT = "The model was trained on patients' data without noise, and ma
 
 
 class Purpose(StrEnum):
-    """What a run was for. Ledgers store these words, so they must never change."""
+    """What a run without rounds was for. Ledgers store these words, so they must never change."""
 
-    VOTE = "PATE vote"
-    AGGREGATED_VOTE = "PATE vote through an aggregator"
-    FEDERATED = "Federated training"
     DPSGD = "DP-SGD"
     POOLED_DPSGD = "Pooled DP-SGD"
-    PROBE = "Probe"
-    AGGREGATED_PROBE = "Probe through an aggregator"
     KMEANS = "Private k-means"
-    VALIDATION = "Validation"
-    AGGREGATED_VALIDATION = "Validation through an aggregator"
     START = "Starting weights from an earlier release"
     PUBLIC = "Taken as public"
     NO_NOISE = "Training without noise"
 
 
-#: The runs whose sums leave a site without noise.
-RAW_PURPOSES = (Purpose.AGGREGATED_VOTE, Purpose.AGGREGATED_PROBE, Purpose.AGGREGATED_VALIDATION)
+#: Ends the purpose of a run whose sums leave a site without noise.
+THROUGH_AN_AGGREGATOR = " through an aggregator"
 
 
 @dataclass(frozen=True)
@@ -120,7 +113,7 @@ class RunStatement:
 
     @property
     def trust(self) -> Trust:
-        if self.purpose in RAW_PURPOSES:
+        if self.purpose.endswith(THROUGH_AN_AGGREGATOR):
             return "aggregator"
         return "site" if self.colluders is None else "secure_sum"
 
@@ -266,8 +259,11 @@ class Statement:
     #: The study's id, unless it had no patients, and its own epsilon and delta.
     study: str | None = None
     run_budget: tuple[float, float] | None = None
-    #: False if nothing that the patients gave stood out from the noise.
-    taught: bool = True
+    #: Whether what the patients gave stood out from the noise, if the method can tell.
+    taught: bool | None = None
+    #: For the report: how the release was made, and what each site sent.
+    how: str = ""
+    sent: tuple[str, ...] = ()
     #: What each site's validation patients have spent. ``sites`` is about its training patients.
     validation: Mapping[str, SiteStatement] = field(default_factory=dict)
     origins: tuple[Origin, ...] = ()
@@ -370,7 +366,7 @@ class Statement:
                 )
         if any(site.set_aside for site in self.groups):
             sentence += " Runs that were said never to have left the hospital are not counted."
-        if not self.taught:
+        if self.taught is False:
             sentence += (
                 " The patients taught the model nothing: what they gave did not stand out from the "
                 "noise, so the model is the one that the study started with."
@@ -398,7 +394,7 @@ class Statement:
             "voted_on": self.voted_on,
             "study": self.study,
             "includes": self.provenance.includes or None,
-            "taught": self.taught if self.method else None,
+            "taught": self.taught,
             "method": self.method,
             "control": self.control if self.method else None,
             "one_machine": self.one_machine,

@@ -1,8 +1,8 @@
 """A signed message: a version line, one line of JSON with the signature, and the message itself.
 
 A signature covers the message, its signer and the whole roster. A request's also covers its date
-and the sites that it asks, and an answer's the request that it answers. So neither can be replayed
-in another place.
+and the sites that it asks, and an answer names its request. So neither can be replayed in another
+place.
 """
 
 import hashlib
@@ -36,7 +36,7 @@ class _Seal(Spec):
     issued: int = 0
     #: For a request: the positions, among the roster's sites, of those that are asked.
     asked: tuple[int, ...] = ()
-    #: For an answer: the hash of the request.
+    #: The first releases put the hash of the request here.
     answers: str = ""
     signature: str = ""
 
@@ -49,9 +49,9 @@ def sign_request(party: Party, request: bytes, sites: Collection[str]) -> bytes:
     return _sign(party, request, issued=int(time.time()), asked=asked)
 
 
-def sign_answer(party: Party, answer: bytes, request: bytes) -> bytes:
-    """``request`` is without its signature. The same answer always gives the same bytes."""
-    return _sign(party, answer, answers=_hash(request))
+def sign_answer(party: Party, answer: bytes) -> bytes:
+    """The same answer always gives the same bytes."""
+    return _sign(party, answer)
 
 
 def open_request(party: Party, content: bytes, max_age_days: float) -> bytes:
@@ -68,17 +68,10 @@ def open_request(party: Party, content: bytes, max_age_days: float) -> bytes:
     return request
 
 
-def open_answer(party: Party, content: bytes, request: bytes) -> tuple[str, bytes]:
+def open_answer(party: Party, content: bytes) -> tuple[str, bytes]:
     """Return the site that signed an answer, and the answer."""
     seal, answer = _open(party, content)
-    if seal.answers != _hash(request):
-        raise MedprivError(f"it is replayed: {seal.signer} signed it for another request")
     return seal.signer, answer
-
-
-def without_signature(content: bytes) -> bytes:
-    """Return the message itself, unchecked."""
-    return content.split(b"\n", 2)[-1] if content.startswith(SIGNED) else content
 
 
 def _sign(party: Party, content: bytes, **binding: object) -> bytes:

@@ -6,25 +6,28 @@ public scans are compressed, so the length of an answer says nothing about its v
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load
 
 from medpriv.models.weights import tensor_bytes
 from medpriv.support.errors import MedprivError
-from medpriv.support.spec import explain
+from medpriv.support.files import parse_json
+from medpriv.support.spec import Spec, explain
 
-FORMAT = 1
+#: Formats 1 and 3 left out every value that equalled its default.
+FORMAT = 4
+SUFFIX = ".medpriv"
 _START = b"medpriv message "
-#: Format 2 wraps a message of format 1 in a signature.
+#: Format 2 wraps a message of another format in a signature.
 SIGNED = _START + b"2\n"
-#: Format 3 is format 1 with public scans that are cropped and deflated.
-COMPACT_SCANS = 3
-_Body = TypeVar("_Body", bound=BaseModel)
+_LONGEST_LINE = 2**24
+_Body = TypeVar("_Body", bound=Spec)
 
 
 class Message(NamedTuple):
@@ -33,46 +36,31 @@ class Message(NamedTuple):
     kind: str
     body: dict[str, Any]
     tensors: dict[str, torch.Tensor]
-    #: Of all its bytes.
-    checksum: str
 
     def read(self, kind: str, model: type[_Body]) -> _Body:
         if self.kind != kind:
             raise MedprivError(f"this is a message of kind {self.kind[:40]!r}, not {kind!r}")
         try:
-            return model.model_validate(self.body)
+            return model.stored(self.body)
         except ValidationError as error:
             raise MedprivError(
                 f"it holds a key or value that medpriv does not accept: {explain(error)}"
             ) from None
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        values = self.tensors.get(name)
-        if values is None or values.shape != shape or values.is_complex():
-            raise MedprivError(f"its {name} are missing or have the wrong size")
-        if not (values := values.float()).isfinite().all():
-            raise MedprivError(f"its {name} are not finite")
-        return values
 
-    def masked(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        values = self.tensors.get(name)
-        if values is None or values.shape != shape or values.dtype != torch.int64:
-            raise MedprivError(f"its masked {name} are missing or have the wrong size")
-        return values
-
-
-def pack(
-    kind: str,
-    body: BaseModel,
-    tensors: dict[str, torch.Tensor] | None = None,
-    version: int = FORMAT,
-) -> bytes:
-    # Defaults are left out, so that a key added in a later version changes only the messages
-    # that use it.
-    content = body.model_dump(mode="json", exclude_defaults=True)
-    line = json.dumps([kind, content], separators=(",", ":")).encode()
+def pack(kind: str, body: Spec, tensors: dict[str, torch.Tensor] | None = None) -> bytes:
+    line = json.dumps([kind, body.model_dump(mode="json")], separators=(",", ":")).encode()
     rest = line + b"\n" + tensor_bytes(tensors or {})
-    return b"\n".join([_START + str(version).encode(), checksum(rest).encode(), rest])
+    return b"\n".join([_START + str(FORMAT).encode(), checksum(rest).encode(), rest])
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """Return a message's JSON unchecked, to sort files by. It is empty for any other file."""
+    with suppress(OSError, ValueError, TypeError, LookupError), path.open("rb") as stream:
+        if (first := stream.readline(len(SIGNED))).startswith(_START):
+            lines = [stream.readline(_LONGEST_LINE) for _ in range(4 if first == SIGNED else 2)]
+            return dict(parse_json(lines[-1])[1])
+    return {}
 
 
 def unpack(content: bytes) -> Message:
@@ -82,11 +70,11 @@ def unpack(content: bytes) -> Message:
         raise MedprivError("it is signed, but this config names no roster to check it against")
     try:
         version, stated, rest = content.removeprefix(_START).split(b"\n", 2)
-        if known := int(version) in (FORMAT, COMPACT_SCANS):
+        if known := int(version) in (1, 3, FORMAT):
             line, _, tensors = rest.partition(b"\n")
             if stated.decode() == checksum(rest):
                 kind, body = json.loads(line)
-                return Message(str(kind), dict(body), load(tensors), checksum(content))
+                return Message(str(kind), dict(body), load(tensors))
     except (ValueError, TypeError, KeyError, RecursionError, RuntimeError, SafetensorError):
         known = True
     cause = "damaged. Copy it again" if known else "too new. Upgrade medpriv"

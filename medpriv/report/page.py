@@ -14,7 +14,7 @@ from medpriv.privacy.attacker import best_chances
 from medpriv.privacy.statement import SiteStatement, Statement
 from medpriv.report.record import Record
 from medpriv.report.scores import NoisyScore, Score
-from medpriv.report.wording import METHODS, is_from_callback, percent, what_left, who_was_trusted
+from medpriv.report.wording import is_from_callback, percent, what_left, who_was_trusted
 from medpriv.volumes.pictures import COLOURS
 
 SCORE_NAMES = {
@@ -40,7 +40,7 @@ def render_report(
     validation = {f"{name}, validation": site for name, site in statement.validation.items()}
     return templates.get_template("page.html").render(
         statement=statement,
-        method=METHODS[statement.method] if statement.method else "",
+        method=statement.how,
         record=record or Record(),
         left=what_left(statement),
         trusted=who_was_trusted(statement),

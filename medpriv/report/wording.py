@@ -4,26 +4,8 @@ import math
 
 from medpriv.privacy.statement import Statement
 
-METHODS = {
-    "pate": "Teacher models inside each site voted on public scans. Noise was added to the votes, "
-    "and everything here was made from the noisy votes and the public scans.",
-    "probe": "A public, pretrained model described each scan. Each patient gave one short "
-    "summary of how their lesions look to it. The summaries were capped and added up, noise was "
-    "added, and everything here was made from the noisy sum and the public scans.",
-    "dpsgd": "At every training step, each patient's influence was capped and noise was added.",
-    "federated": "Each site computed model updates from its own patients, capped each patient's "
-    "influence and added noise. Only the noisy updates left the sites.",
-    "validation": "Each site scored the models on its validation patients. The scores were added "
-    "up, noise was added, and everything here was made from the noisy sum.",
-    "nonprivate": "All patients were pooled and no noise was added.",
-}
-_SENT = {
-    "pate": "One sum of its teachers' compressed votes for each public scan that was voted on.",
-    "probe": "One sum of its patients' summaries.",
-    "dpsgd": "The weights of a model that it trained with noise.",
-    "federated": "One sum of its patients' model updates in each round.",
-    "validation": "One sum of its validation patients' Dice scores.",
-}
+BY_GRADIENTS = "At every training step, each patient's influence was capped and noise was added."
+POOLED = "All its training scans and masks, to the machine on which they were pooled."
 _FORMS = {
     "site": "All the noise was added before any sum or model was passed on.",
     "secure_sum": "Secure sums left masked, with the site's share of the noise.",
@@ -68,11 +50,7 @@ def what_left(statement: Statement) -> list[str]:
     """Say what each site passed on. There is nothing to say of a callback, which has no sites."""
     if is_from_callback(statement):
         return []
-    if statement.method == "nonprivate" or list(statement.sites) == ["pooled"]:
-        parts = ["All its training scans and masks, to the machine on which they were pooled."]
-    else:
-        parts = [_SENT[statement.method]] if statement.method in _SENT else []
-    parts += [_SENT["validation"]] if statement.validation else []
+    parts = list(statement.sent)
     if statement.one_machine and statement.private:
         parts.append(
             "The study ran on one machine, which held every site's scans. Any message named here "

@@ -1,6 +1,7 @@
 """Weighted private k-means on an importance sample."""
 
 import secrets
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from pydantic import Field
 from medpriv.clustering.inputs import to_numpy
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Floats, PurePlan, Sampler
-from medpriv.privacy.mechanism import Bound, Weighted, noisy_sum
+from medpriv.privacy.mechanism import Bound, Shape, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.statement import Purpose, Statement
 from medpriv.sampling.importance import keep_chances, plan_sampling
@@ -89,6 +90,24 @@ def private_kmeans(
     return Prototypes(found * given.bound, sizes, statement.to_json())
 
 
+@dataclass(frozen=True)
+class WeightedRadial:
+    """Noise for a pure event. Each record reaches one sum, with a weight that its plan pays for."""
+
+    randomness: Randomness
+    rows: torch.Tensor
+    weights: torch.Tensor
+
+    @property
+    def secure(self) -> bool:
+        return self.randomness.secure
+
+    def add(self, contributions: Any, shape: Shape, bound: Bound, sd: float) -> torch.Tensor:
+        vectors, scales = bound.clip(contributions)
+        noisy = self.randomness.radial(shape) * sd
+        return noisy.index_add_(0, self.rows, vectors * (scales * self.weights[:, None])).float()
+
+
 def draw_sample(points: Floats, plan: PurePlan, randomness: Randomness) -> tuple[Floats, Floats]:
     """Return the kept records, clipped to length 1, and their weights."""
     with np.errstate(over="ignore"):
@@ -107,16 +126,9 @@ def _lloyd(
     means = torch.from_numpy(centres)
     for _ in range(plan.iterations):
         nearest = (means.square().sum(1) - 2 * kept @ means.T).argmin(1)
+        noise = WeightedRadial(randomness, nearest, weights)
         counts, sums = (
-            noisy_sum(
-                [Weighted(vectors, nearest, weights)],
-                size=vectors.shape[1],
-                rows=len(means),
-                bound=Bound(1.0, 1.0),
-                event=event,
-                account=account,
-                randomness=randomness,
-            )
+            noisy_sum(vectors, (len(means), vectors.shape[1]), Bound(), noise, event, account)
             for vectors, event in zip((torch.ones(len(kept), 1), kept), plan.pair, strict=True)
         )
         # A cluster that noise alone could explain stays where it is.

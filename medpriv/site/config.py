@@ -1,14 +1,17 @@
 """A site's own config. Reading it needs no PyTorch."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt
 
 from medpriv.models.settings import Accelerator, Precision
+from medpriv.rounds.method import methods, register_methods
+from medpriv.support.errors import MedprivError
 from medpriv.support.identities import Identities
-from medpriv.support.spec import Count, Millimetres, Place, Positive, Processes, Spec, within
+from medpriv.support.spec import Count, Millimetres, Names, Place, Positive, Processes, Spec, within
 from medpriv.support.yaml_files import read_yaml
 
 
@@ -18,7 +21,8 @@ class Policy(Spec):
     #: Whether the built-in limits on sizes apply as well.
     fixed_limits: ClassVar[bool] = True
 
-    methods: tuple[Literal["pate", "federated", "probe", "validation"], ...] = ("pate", "federated")
+    #: By default, those whose records say so.
+    methods: Names | None = None
     #: Allow ``trust: aggregator``, in which votes leave without noise.
     raw_sums: bool = False
     #: For one request. The lifetime cap applies as well.
@@ -42,6 +46,11 @@ class Policy(Spec):
     max_disk_gigabytes: Positive = 100.0
 
     @property
+    def allowed_methods(self) -> Sequence[str]:
+        usual = [name for name, method in methods().items() if method.is_allowed_by_default]
+        return usual if self.methods is None else self.methods
+
+    @property
     def max_bytes(self) -> int:
         return self.max_megabytes * 10**6
 
@@ -50,7 +59,6 @@ class OwnPolicy(Policy):
     """For a study on one machine, whose owner wrote the request and may make it any size."""
 
     fixed_limits = False
-    methods: tuple[Any, ...] = (*Policy().methods, "probe", "validation", "pooled")
     max_steps: Count = sys.maxsize
     max_parameters: Count = sys.maxsize
     max_megabytes: Count = sys.maxsize
@@ -77,8 +85,11 @@ class SiteConfig(Identities):
     lifetime_delta: Positive | None = Field(lt=1)
     largest_scan: LargestScan = LargestScan()
     policy: Policy = Policy()
-    #: An update leaves after a whole multiple of this, so that its timing hides the lot's size.
-    round_seconds: Annotated[Positive, within(86_400)] = 2.0
+    #: An answer leaves after a whole multiple of this, so that its timing says nothing of patients.
+    #: By default it is twice what the round may take with scans of the declared size.
+    round_seconds: Annotated[Positive, within(86_400)] | None = None
+    #: The folders of methods that are not built in.
+    plugins: tuple[Place, ...] = ()
     workers: Processes | None = None
     accelerator: Accelerator = "auto"
     #: This site's own copy of every party's public keys. With it, all messages are signed.
@@ -86,7 +97,7 @@ class SiteConfig(Identities):
     precision: Precision = "32-true"
     #: The folder with the votes of teachers that this site trained itself.
     teachers: Place | None = None
-    #: Where prepared scans are kept during a request. By default, in ``folder``.
+    #: Where prepared scans are kept until a plan ends. By default, in ``folder``.
     scratch: Place | None = None
 
     @property
@@ -99,6 +110,9 @@ class SiteConfig(Identities):
         """Relative paths start at the file's folder, so that every command finds one ledger."""
         config = cls.checked(read_yaml(path), f"{path}: not a valid site config")
         home = path.resolve().parent
+        register_methods(home / folder for folder in config.plugins)
+        if unknown := {*config.policy.allowed_methods} - methods().keys():
+            raise MedprivError(f"{path}: policy.methods names {min(unknown)}, which is no method.")
         paths = config.model_dump(
             include={"cases", "folder", "ledger", "roster", "teachers", "scratch"}
         )

@@ -3,9 +3,10 @@
 import math
 
 from medpriv.models.cost import Cost
-from medpriv.models.network import count_weights
-from medpriv.protocol.messages import Parties, Request
+from medpriv.models.network import count_weights, kind_of
 from medpriv.protocol.roster import Party
+from medpriv.rounds.method import Method
+from medpriv.rounds.plan import Parties, Request
 from medpriv.site.config import Policy
 from medpriv.support.errors import MedprivError
 
@@ -14,10 +15,12 @@ _MOST_LAYERS, _MOST_ACTIVATIONS = 8, 2**32
 _LEAST_EPSILON, _LEAST_DELTA = 0.01, 1e-12
 
 
-def check_request(request: Request, policy: Policy, party: Party | None) -> None:
+def check_request(method: Method, request: Request, policy: Policy, party: Party | None) -> None:
     """This is decided from the request alone, never from a patient."""
-    if request.method not in policy.methods:
-        raise MedprivError(f"policy.methods does not allow {request.method}")
+    if policy.fixed_limits and method.name not in policy.allowed_methods:
+        raise MedprivError(f"policy.methods does not allow {method.name}")
+    if not method.by_rounds or request.trust in method.refused_trusts:
+        raise MedprivError(f"no site answers {method.name} under trust: {request.trust}")
     tiny = request.epsilon < _LEAST_EPSILON or request.delta < _LEAST_DELTA
     if request.epsilon > policy.max_epsilon or (tiny and policy.fixed_limits):
         raise MedprivError(
@@ -30,7 +33,7 @@ def check_request(request: Request, policy: Policy, party: Party | None) -> None
             f"it starts from a release that cost epsilon {earlier.epsilon:g}, which the ledger "
             "would have to count. That is above policy.max_epsilon"
         )
-    if getattr(request, "trust", None) == "aggregator" and not policy.raw_sums:
+    if request.trust == "aggregator" and not policy.raw_sums:
         raise MedprivError("it asks for raw sums without noise, which policy.raw_sums forbids")
     if request.parties:
         _check_parties(request.parties, policy, party)
@@ -72,13 +75,12 @@ def _check_parties(parties: Parties, policy: Policy, party: Party | None) -> Non
 
 def _check_networks(request: Request, policy: Policy) -> None:
     task, weights = request.task, 0
-    if features := getattr(request, "features", None):
-        features.require_channels(len(task.channels))
     for network, training, features in request.networks():
         if features:
             features.require_channels(len(task.channels))
-        components = features.components if features else None
-        if components != (network.channels[0] if network.kind == "head" else None):
+        if kind_of(network).inputs(network, task) != (
+            features.components if features else len(task.channels)
+        ):
             raise MedprivError("its network does not fit its features")
         if training and training.steps > policy.max_steps:
             raise MedprivError(f"it asks for {training.steps} steps, above policy.max_steps")

@@ -1,52 +1,43 @@
 """A site that runs on its own, from its own config."""
 
 import logging
+import math
+import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
-from medpriv.models.cost import Cost, ScanSizes
-from medpriv.privacy.account import Account, LedgerBinding
+from medpriv.features.backbone import find_backbone
+from medpriv.models.cost import Cost, ScanSizes, SiteSizes, preparing
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.tables import Cap
-from medpriv.protocol.federated import PLAN, ROUND
-from medpriv.protocol.messages import Parties, Request
 from medpriv.protocol.roster import Party
-from medpriv.protocol.signatures import without_signature
-from medpriv.protocol.wire import require_size, unpack
-from medpriv.site.config import SiteConfig
-from medpriv.site.premises import Premises
+from medpriv.rounds.halves import cost_at_site
+from medpriv.rounds.messages import Question
+from medpriv.rounds.plan import Plan
+from medpriv.site.config import LargestScan, SiteConfig
+from medpriv.site.data import SiteData
+from medpriv.site.policy import check_cost
 from medpriv.site.site import Site
 from medpriv.site.workers import Workers
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import exclusive_folder, read_json, write_json
 from medpriv.support.names import identity
 from medpriv.support.progress import Progress, no_progress
-from medpriv.support.scratch import claimed, scratch_of
-from medpriv.volumes.checks import survey_cases
-from medpriv.volumes.manifest import PRIVATE_SPLITS, read_manifest
+from medpriv.support.scratch import lasting_scratch
+from medpriv.volumes.checks import Finding, survey_cases
+from medpriv.volumes.manifest import PRIVATE_SPLITS, raise_faults, read_manifest
 
 FORMAT = 1
+_LEAST_SECONDS, _TIME_MARGIN, _DAY = 2.0, 2, 24 * 3600
 _SLOW_ROUND = (
-    "Warning: a round took %.3g seconds, but round_seconds is %g, so its timing may show how many "
-    "patients were sampled. Raise round_seconds."
+    "Warning: a round took %.3g seconds, but was allowed %.3g, so its timing may say something "
+    "about your patients. Set round_seconds higher."
 )
-
-
-@dataclass(frozen=True)
-class Quote:
-    """What a request would cost."""
-
-    account: Account
-    patients: int
-    #: The ledger already counts it.
-    paid: bool
-    cost: Cost
-    #: How the request asks for its sums to be added, if they are secure sums.
-    parties: Parties | None
 
 
 class SiteService(Site):
@@ -66,82 +57,120 @@ class SiteService(Site):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        folder = self.config.folder
-        with exclusive_folder(folder, folder / "scratch"), claimed(folder, self._scratch):
+        """Hold the site's folder. What abandoned plans had prepared is cleared away."""
+        with exclusive_folder(self.config.folder, self.config.folder / "scratch"):
+            for plan in self.cache.iterdir():
+                if time.time() - plan.stat().st_mtime > self.policy.max_age_days * _DAY:
+                    shutil.rmtree(plan)
             yield
 
     @cached_property
-    def _scratch(self) -> Path:
-        return scratch_of(self.config.folder, self.config.scratch)
+    def cache(self) -> Path:
+        return lasting_scratch(self.config.folder, self.config.scratch)
 
     @cached_property
     def ledger(self) -> LedgerBinding:
         """The site's folder remembers its ledger, so that a lost one is not quietly replaced."""
         config, note = self.config, self.config.folder / "site.json"
-        binding = LedgerBinding(
-            config.ledger, Cap.given(config.lifetime_epsilon, config.lifetime_delta)
-        )
+        cap = Cap.given(config.lifetime_epsilon, config.lifetime_delta)
         if not note.exists():
-            write_json(note, {"format": FORMAT, "ledger": binding.open().id})
-        return replace(binding, known_id=read_json(note, version=FORMAT)["ledger"])
+            write_json(
+                note, {"format": FORMAT, "ledger": LedgerBinding(config.ledger, cap).open().id}
+            )
+        binding = LedgerBinding(config.ledger, cap, read_json(note, version=FORMAT)["ledger"])
+        binding.open()
+        known = {entry.run.id[:32] for entry in binding.entries()}
+        if any(each.name not in known for each in config.folder.glob("studies/*/answered/[!.]*")):
+            raise MedprivError(
+                f"{config.ledger}: this ledger is an older copy, and lacks an answer that was sent "
+                "out. Restore the latest."
+            )
+        return binding
 
-    def quote(self, content: bytes) -> Quote:
-        """Run every check, and spend nothing."""
-        responder, message = self.admit(content)
-        account = responder.quote(message)
-        paid = account.is_begun()
-        premises, parties = responder.premises, responder.request.parties
-        assert premises.sizes is not None
-        return Quote(account, len(premises.patients), paid, responder.cost(premises.sizes), parties)
+    def respond_on_time(self, content: bytes, started: float | None = None) -> bytes:
+        """Answer or refuse at a time that follows from public numbers and the config alone."""
+        started, allowed = started or time.monotonic(), self.config.round_seconds or _LEAST_SECONDS
+        try:
+            run = self.admit(question := self.read(content))
+            allowed = self.config.round_seconds or self._seconds_for(question, run.plan)
+            with run.data.workers:
+                return self.answer(question, run)
+        finally:
+            if (taken := time.monotonic() - started) > allowed:
+                logging.getLogger("medpriv").warning(_SLOW_ROUND, taken, allowed)
+            time.sleep(-taken % allowed)
 
     def respond(self, content: bytes) -> bytes:
-        require_size(content, self.policy.max_bytes)
-        started, pace, kind = time.monotonic(), self.config.round_seconds, None
-        try:
-            with suppress(MedprivError):  # Admitting it gives the cause.
-                kind = unpack(without_signature(content)).kind
-            responder, message = self.admit(content)
-            with responder.premises.workers:
-                return self.answer(responder, message, content)
-        finally:
-            # An answer or a refusal leaves at a whole multiple of the pace.
-            taken = time.monotonic() - started
-            if kind == ROUND and taken > pace:
-                logging.getLogger("medpriv").warning(_SLOW_ROUND, taken, pace)
-            if kind in (PLAN, ROUND):
-                time.sleep((started - time.monotonic()) % pace)
+        run = self.admit(question := self.read(content))
+        with run.data.workers:
+            return self.answer(question, run)
 
-    def _open(self, request: Request) -> Premises:
-        config, task = self.config, request.task
+    def _seconds_for(self, question: Question, plan: Plan) -> float:
+        """Allow for a lot with every patient, whose scans are all as large as was declared."""
+        round_ = plan.rounds[min(question.round, len(plan.rounds)) - 1]
+        half, stage = question.method.load("site"), replace(round_.stage, rate=1.0)
+        once, each = half.cost(question.request, stage, self._declared)
+        first = preparing(self._declared.scans, question.request.task).times(
+            self._declared.scans.count
+        )
+        whole = each + (Cost() if round_.step else once) + (first if round_.number == 1 else Cost())
+        return max(_LEAST_SECONDS, _TIME_MARGIN * whole.seconds)
+
+    def _open(self, question: Question) -> tuple[SiteData, LedgerBinding]:
+        config, request, split = self.config, question.request, question.method.split
         if request.delta > (config.lifetime_delta or 1):
             raise MedprivError(f"its delta of {request.delta:g} is above the lifetime cap")
-        manifest, split = read_manifest(config.cases, sequences=task.channels), request.split
+        manifest = read_manifest(config.cases, sequences=request.task.channels)
         if not (patients := manifest.sites(split).get(config.name)):
             raise MedprivError(f"{config.cases}: no {split} row has the site {config.name}.")
         check_target(request.epsilon, request.delta, len(patients))
-        largest = config.largest_scan
-        sizes = ScanSizes(largest.per_patient * len(patients), largest.voxels, largest.mm)
-        about = {"study": request.study, "site": config.name, "sent": True}
+        largest, room = config.largest_scan, self.policy.max_memory_gigabytes
+        scans = ScanSizes(largest.per_patient * len(patients), largest.voxels, largest.mm)
+        backbone = partial(find_backbone, config.policy.backbones)
+        sizes = SiteSizes(len(patients), scans, backbone, Workers(config.workers).count)
+        cost = partial(cost_at_site, question.method, request)
+        while sizes.workers > 1 and cost(sizes).gigabytes > room:
+            sizes = sizes._replace(workers=sizes.workers - 1)
+        check_cost(cost(sizes), self.policy)
         # Both splits are checked, which finds one person's scan under two IDs.
         cases = [c for c in manifest.cases if c.site == config.name and c.split in PRIVATE_SPLITS]
-        survey = survey_cases(cases, len(task.channels), task, self.progress, config)
+        survey = survey_cases(
+            cases, len(request.task.channels), request.task, self.progress, config
+        )
         survey.require_sound().warn()
-        people = [survey.people[patient] for patient in patients]
-        ledger = replace(self.ledger, patients=people, about=about, inherited=request.inherited)
-        return Premises(
+        own = [finding for finding in survey.findings if finding.case.split == split]
+        raise_faults(list(_too_large(own, largest)))
+        #: What the work will really take. It is only for the operator.
+        self.cost = cost(sizes._replace(scans=ScanSizes.mean([f.grid for f in own if f.grid])))
+        self._declared = sizes
+        data = SiteData(
             config.name,
             patients,
-            ledger,
-            folder=config.folder / "studies" / request.work_name(),
-            checkpoints=config.folder / "checkpoints",
-            scratch=self._scratch / "scans",
-            backbones=config.policy.backbones,
-            workers=Workers(config.workers),
-            accelerator=config.accelerator,
+            config.folder / "studies" / request.work_name(),
+            self.cache,
+            config.policy.backbones,
+            Workers(sizes.workers),
+            config.accelerator,
+            config.precision,
+            outside=config.teachers,
             # The terminal sets new progress bars between a quote and its answer.
             progress=lambda *report: self.progress(*report),
-            party=self.party,
-            precision=config.precision,
-            outside=config.teachers,
-            sizes=sizes,
         )
+        about = {"study": request.study, "site": config.name, "sent": True}
+        people = [survey.people[patient] for patient in patients]
+        return data, replace(self.ledger, patients=people, about=about, inherited=request.inherited)
+
+
+def _too_large(findings: Sequence[Finding], largest: LargestScan) -> Iterator[str]:
+    """The declared sizes decide what is accepted, so that no patient's own sizes do."""
+    shares: dict[str, list[float]] = {}
+    for case, grid in ((finding.case, finding.grid) for finding in findings if finding.grid):
+        voxels = math.prod(grid.shape)
+        volume = voxels * math.prod(grid.ras_spacing) / math.prod(largest.mm)
+        shares.setdefault(case.patient, []).append(max(voxels / math.prod(largest.voxels), volume))
+    for patient, own in shares.items():
+        if max(own) > 1 or sum(own) > largest.per_patient:
+            yield (
+                f"The scans of {patient} are larger or more than this site's config declares. "
+                "Raise largest_scan.voxels, largest_scan.mm or largest_scan.per_patient."
+            )

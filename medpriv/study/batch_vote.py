@@ -6,10 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from medpriv.coordinator.codec_source import FILE_NAME
-from medpriv.coordinator.pate import LaterVote
 from medpriv.labelling.inputs import find_scans
-from medpriv.methods.pate.codecs.settings import FittedSettings
 from medpriv.models.model import load_model
 from medpriv.models.settings import TrainingSpec
 from medpriv.privacy.provenance import Origin
@@ -20,7 +17,6 @@ from medpriv.study.setups import Prepared, Setup, check_device
 from medpriv.study.wiring import Wiring
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import read_json
-from medpriv.support.names import RESPELLED_IDS
 from medpriv.support.progress import Progress
 from medpriv.volumes.checks import survey_cases
 from medpriv.volumes.manifest import Case, read_manifest, released_names
@@ -41,16 +37,13 @@ class BatchVote(Setup):
         if not (run / "release/model").is_dir() or not (run / "private/run.json").is_file():
             raise MedprivError(f"{run}: name a finished study, with release/model and private/.")
         config = load_config(run / "private/config.yaml", overrides)
-        if config.method != "pate":
+        if "later" not in config.record.parts:
             raise MedprivError(f"{run}: only a PATE run has teachers. Use medpriv label instead.")
         if config.sites and not (run / "private/sites").is_dir():
             raise MedprivError(f"{run}: this study's teachers are at its sites. Use medpriv label.")
         if config.output.resolve().is_relative_to(run.resolve()):
             raise MedprivError(f"{config.output}: put --output outside the study's folder.")
-        if isinstance(config.codec, FittedSettings) and (config.codec.masks or config.codec.file):
-            # Those files may be gone by now. Any other codec is refitted to the new noise.
-            source = {"masks": None, "file": (run / "release" / FILE_NAME).absolute()}
-            config = config.model_copy(update={"codec": config.codec.model_copy(update=source)})
+        config = config.model_copy(update=config.recipe().own.for_later_run(run / "release"))
         # No model is trained, so its start is not read again. The statement still names it.
         model = config.model.model_copy(update={"weights": None, "pretraining": TrainingSpec()})
         data = config.data.model_copy(update={"public_masks_are_usable": False})
@@ -79,11 +72,9 @@ class BatchVote(Setup):
         wiring = Wiring(config, manifest, task, survey, *places, progress, label_names=names)
         stated = read_json(home.release / "privacy.json", version=1).get("started_from", ())
         wiring = replace(wiring, origins=TypeAdapter(tuple[Origin, ...]).validate_python(stated))
-        taught = {origin.sha256 for origin in wiring.brief.origins if origin.of == "teachers"}
-        if taught != {start.origin.sha256 for start in wiring.brief.starts.values()}:
+        taught = {origin.sha256 for origin in wiring.public.origins if origin.of == "teachers"}
+        if taught != {start.origin.sha256 for start in wiring.public.starts.values()}:
             raise MedprivError(f"teachers.weights is not the file that {home.root} started from.")
         if home.changed(wiring.pins(), _TEACHER_PINS):
-            raise MedprivError(
-                f"{path}: the patients or their files are not those of {home.root}. {RESPELLED_IDS}"
-            )
-        return wiring, LaterVote(wiring.brief, home.study, model)
+            raise MedprivError(f"{path}: the patients or their files are not those of {home.root}.")
+        return wiring, config.record.load("later")(wiring.public, home.study, model)

@@ -1,17 +1,17 @@
 """Every setting of a study. docs/config.md describes them."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, create_model, model_validator
 
 from medpriv.coordinator import settings as coordinator
-from medpriv.dpsgd.settings import DpsgdSpec
-from medpriv.methods.pate.codecs.settings import CodecSpec, LowPassSettings
-from medpriv.models.settings import NO_LOSS_SCALER, Accelerator, AugmentSpec, Precision
+from medpriv.models.settings import Accelerator, AugmentSpec, Precision
 from medpriv.privacy.statement import Trust
 from medpriv.privacy.tables import Cap
+from medpriv.rounds.method import Method, MethodConfig, find_method, methods
 from medpriv.support.errors import MedprivError
 from medpriv.support.identities import Identities
 from medpriv.support.names import identity
@@ -156,9 +156,11 @@ class RuntimeConfig(Spec):
 
 
 class StudyConfig(Spec):
-    """A whole config file."""
+    """A whole config file. ``config_class`` adds every method's own groups."""
 
-    method: coordinator.MethodName = "pate"
+    method: str = "pate"
+    #: The folders of methods that are not built in.
+    plugins: tuple[Location, ...] = ()
     output: Place = Path("runs/study")
     control: bool = False
     seed: NonNegativeInt | None = Field(None, lt=2**63)
@@ -166,13 +168,8 @@ class StudyConfig(Spec):
     sites: dict[str, Patients] = Field(default_factory=dict)
     data: DataConfig
     privacy: PrivacyConfig = PrivacyConfig()
-    teachers: coordinator.TeacherConfig = coordinator.TeacherConfig()
-    codec: CodecSpec = LowPassSettings(kind="lowpass")
-    votes: coordinator.VotesConfig = coordinator.VotesConfig()
     styles: Count | None = Field(None, ge=2, le=1000)
     painting: coordinator.PaintingConfig | None = None
-    dpsgd: DpsgdSpec = DpsgdSpec()
-    federated: coordinator.FederatedConfig = coordinator.FederatedConfig()
     model: coordinator.ModelConfig = coordinator.ModelConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     validation: coordinator.ValidationConfig = coordinator.ValidationConfig()
@@ -189,43 +186,54 @@ class StudyConfig(Spec):
         """Return the numbers of patients that a coordinator is told of."""
         if split == "train":
             return self.sites
-        return self.validation.sites or (self.sites if self.method == "validation" else {})
+        return self.validation.sites or (self.sites if self.record.split == split else {})
+
+    @property
+    def record(self) -> Method:
+        return find_method(self.method)
+
+    @property
+    def own(self) -> MethodConfig:
+        groups = self.record.config
+        return groups.model_construct(**{name: getattr(self, name) for name in groups.model_fields})
 
     def recipe(self) -> coordinator.Recipe:
         settings = vars(self) | vars(self.privacy) | vars(self.runtime)
+        settings |= {"method": self.record, "own": self.own}
         return coordinator.Recipe(
-            **{name: settings[name] for name in coordinator.Recipe.model_fields}
+            **{each.name: settings[each.name] for each in fields(coordinator.Recipe)}
         )
 
     @model_validator(mode="after")
     def _settings_fit_the_method(self) -> Self:
-        if self.method == "federated" and self.privacy.trust == "aggregator":
-            raise ValueError(
-                "method: federated sends no raw sums: use trust: site, or secure_sum, which with "
-                "colluders: 0 has an aggregator's noise"
-            )
-        if self.method in ("dpsgd", "nonprivate") and self.privacy.trust == "secure_sum":
-            raise ValueError("trust: secure_sum applies to probe, pate, federated and validation")
-        if (self.method == "validation") != bool(self.validation.models):
+        method, trust = self.record, self.privacy.trust
+        if reason := method.refused_trusts.get(trust):
+            raise ValueError(f"method: {method.name} cannot have trust: {trust}, as {reason}")
+        if (method.split == "validation") != bool(self.validation.models):
             raise ValueError("method: validation and validation.models go together")
-        if self.method == "probe" and not self.model.backbone:
-            raise ValueError("method: probe needs a model.backbone, such as facebook/dinov2-small")
-        if "head" in (self.model.network.kind, self.teachers.network.kind):
-            raise ValueError("a head is not chosen as a network's kind: set model.backbone")
-        if self.control and self.method in ("nonprivate", "validation"):
+        if method.needs_backbone and not self.model.backbone:
+            raise ValueError(f"method: {method.name} needs a model.backbone")
+        if self.control and not (method.is_private and method.split == "train"):
             raise ValueError(f"control applies to private training, not to method: {self.method}")
+        if self.runtime.devices > 1 and method.by_rounds:
+            raise ValueError(
+                "runtime.devices shares one model's training on one machine. Under "
+                f"{self.method}, no party has enough to share; teachers use runtime.workers"
+            )
+        has_own_results = trust == "site" if method.by_rounds else not self.own.is_pooled
+        if self.styles and not (method.gives_styles and has_own_results):
+            raise ValueError(
+                "styles needs each site's own private result, for clustering raw votes is not "
+                f"private. Method {method.name} gives none with these settings"
+            )
+        self.own.check(self)
         return self
 
     @model_validator(mode="after")
     def _training_choices_can_work(self) -> Self:
-        model, teachers, training = self.model, self.teachers, self.model.training
-        if self.runtime.precision == "16-mixed" and self.method in ("dpsgd", "federated"):
-            raise ValueError(f"runtime.{NO_LOSS_SCALER}")
-        if self.runtime.devices > 1 and self.method not in ("dpsgd", "nonprivate"):
-            raise ValueError(
-                "runtime.devices shares one model's training, under dpsgd or nonprivate. Under "
-                f"{self.method}, no party has enough to share; teachers use runtime.workers"
-            )
+        model, training = self.model, self.model.training
+        if model.network.kind == "head":
+            raise ValueError("a head is not chosen as a network's kind: set model.backbone")
         if model.backbone and (
             model.weights or training.freeze or training.augment != AugmentSpec()
         ):
@@ -233,31 +241,19 @@ class StudyConfig(Spec):
                 "a head reads tokens that are computed once, on this study's own whitening, so "
                 "model.weights, freeze and augment cannot be used with model.backbone"
             )
-        if teachers.outside and (self.method != "pate" or teachers.weights):
-            raise ValueError("teachers.outside needs method: pate, and no teachers.weights")
         if model.pretraining != type(training)() and not self.data.public_masks_are_usable:
             raise ValueError("model.pretraining needs data.public_masks_are_usable: true")
+        for group, own in {"training": training, "pretraining": model.pretraining}.items():
+            if own is training or self.data.public_masks_are_usable:
+                model.network.require_trainable(own.steps, own.batch_size, f"model.{group}")
         return self
 
-    @model_validator(mode="after")
-    def _work_is_within_limits(self) -> Self:
-        trainings = [("model.training", self.model.network, self.model.training)]
-        if self.data.public_masks_are_usable:
-            trainings.append(("model.pretraining", self.model.network, self.model.pretraining))
-        if self.method == "pate":
-            trainings.append(("teachers.training", self.teachers.network, self.teachers.training))
-        for group, network, training in trainings:
-            network.require_trainable(training.steps, training.batch_size, group)
-        return self
 
-    @model_validator(mode="after")
-    def _styles_rest_on_private_values(self) -> Self:
-        by_votes = self.method in ("pate", "probe") and self.privacy.trust == "site"
-        by_models = self.method == "dpsgd" and self.dpsgd.per_site
-        if self.styles and not (by_votes or by_models):
-            raise ValueError(
-                "styles needs each site's own private result, for clustering raw votes is not "
-                "private: use method pate or probe with privacy.trust site, or dpsgd with "
-                "dpsgd.per_site"
-            )
-        return self
+def config_class() -> type[StudyConfig]:
+    return _with_groups(*(method.config for method in methods().values()))
+
+
+@cache
+def _with_groups(*groups: type[MethodConfig]) -> type[StudyConfig]:
+    own: dict[str, Any] = {n: (f.annotation, f) for g in groups for n, f in g.model_fields.items()}
+    return create_model("StudyConfig", __base__=StudyConfig, **own)

@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any, get_args
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from medpriv.study.config import StudyConfig
+from medpriv.rounds.method import register_methods
+from medpriv.study.config import StudyConfig, config_class
+from medpriv.study.run_folder import began_early
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import read_json
 from medpriv.support.floods import MOST_SHOWN, summarised
-from medpriv.support.spec import faults_of
+from medpriv.support.spec import Location, faults_of
 from medpriv.support.yaml_files import parse_yaml, read_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the stock configs inside the package; a checkout holds them beside it.
 STOCK = next((p for p in [_PACKAGE / "configs"] if p.is_dir()), _PACKAGE.parent / "configs")
+_PLUGINS = TypeAdapter(tuple[Location, ...])
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 _SHORT.maxlevel = 2
@@ -60,10 +63,17 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Study
         is_text = key in (*_PATH_KEYS, "study.name", "study.purpose") and value != "null"
         is_yaml = isinstance(value, str) and not is_text
         _override(content, key, parse_yaml(value, f"--{key}") if is_yaml else value)
-    for group in ("model", "teachers"):
-        _adopt_network(content.get(group))
+    for group in content.values():
+        _adopt_network(group)
     try:
-        return StudyConfig.model_validate(_with_defaults(content, StudyConfig))
+        register_methods(_PLUGINS.validate_python(content.get("plugins", ())))
+        content, kind = _with_defaults(content, config_class()), config_class()
+        config = kind.model_validate(content)
+        # A run that an earlier release began keeps the defaults that it began with.
+        is_old = (path.name == "config.yaml" and began_early(path.parent)) or began_early(
+            config.output / "private"
+        )
+        return kind.stored(content) if is_old else config
     except ValidationError as error:
         suggest = error.error_count() <= MOST_SHOWN  # Finding a close name takes a while.
         faults = [f"{path}: {_explain(fault, suggest=suggest)}" for fault in faults_of(error)]
@@ -131,8 +141,9 @@ def _explain(error: ErrorDetails, *, suggest: bool) -> str:
     return f"{key or 'config'}: {message}{given}."
 
 
-def config_keys(annotation: Any = StudyConfig, prefix: str = "") -> Iterator[str]:
+def config_keys(annotation: Any = None, prefix: str = "") -> Iterator[str]:
     """Yield the dotted name of every setting and group."""
+    annotation = annotation if prefix else config_class()
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield prefix + name

@@ -7,7 +7,7 @@ import torch
 
 from medpriv.coordinator.method import Product
 from medpriv.privacy.ledger import ledgers_in
-from medpriv.privacy.provenance import weight_marks
+from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.register import standing_register
 from medpriv.study.config_file import load_config
 from medpriv.study.run_folder import RunFolder
@@ -21,21 +21,21 @@ from medpriv.volumes.manifest import PRIVATE_SPLITS, read_manifest
 
 def check_starts(wiring: Wiring) -> list[str]:
     """Refuse a start that would make the stated epsilon false. Return notes."""
-    brief = wiring.brief
-    if wiring.config.method == "nonprivate":
+    public = wiring.public
+    if not wiring.config.record.is_private:
         return []
-    for weights in (start.file for start in brief.starts.values() if wiring.has_patients):
+    for weights in (start.file for start in public.starts.values() if wiring.has_patients):
         for folder in (*weights.parents[:4], *weights.resolve().parents[:4]):
             with suppress(MedprivError, OSError):  # Most are no run, or have lost their scans.
                 take_up(folder)
-    sources = {str(start.file): start.made_by for start in brief.starts.values()}
-    sources |= {name: made_by for name, (_, made_by) in brief.borrowed.items()}
+    sources = {str(start.file): start.made_by for start in public.starts.values()}
+    sources |= {name: made_by for name, (_, made_by) in public.borrowed.items()}
     for source, made_by in sources.items():
         studies = [each.study for each in made_by if not each.private]
         ledgers = [each for s in PRIVATE_SPLITS for each in wiring.site_ledgers(s).values()]
-        for ledger in ledgers or [brief.aggregator]:  # A coordinator has no patients of its own.
+        for ledger in ledgers or [public.aggregator]:  # A coordinator has no patients of its own.
             ledger.require_unexposed(source, studies, wiring.config.privacy.weights_are_public)
-    if not (earlier := brief.inherited):
+    if not (earlier := public.inherited):
         return []
     return [
         f"What this study starts from has cost epsilon {earlier.epsilon:g} and delta "
@@ -59,7 +59,9 @@ def take_up(run: Path) -> None:
         exposure.reserve()
 
 
-def note_products(wiring: Wiring, product: Product, start: dict[str, torch.Tensor]) -> None:
+def note_products(
+    wiring: Wiring, product: Product, made: Provenance, start: dict[str, torch.Tensor]
+) -> None:
     """Record the release's weights and labels, so that a copy of them brings their cost."""
     models = [*filter(None, [product.model]), *product.styles.students]
     networks = [part.network for model in models for part, _ in model.networks()]
@@ -68,4 +70,4 @@ def note_products(wiring: Wiring, product: Product, start: dict[str, torch.Tenso
     for path in Path(wiring.folder.draft).rglob("*.nii.gz"):
         values, grid = read_volume(path)
         marks |= telling_marks(values[..., 0], grid)
-    wiring.register.note_product(marks, product.statement.provenance)
+    wiring.register.note_product(marks, made)

@@ -2,18 +2,18 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import Field
 
 from medpriv.support.errors import MedprivError
-from medpriv.support.files import exclusive_folder, remove_partial_files, write_json
-from medpriv.support.names import RESPELLED_IDS
+from medpriv.support.files import exclusive_folder, read_json, remove_partial_files, write_json
 from medpriv.support.scratch import claimed, scratch_of
 from medpriv.support.spec import Stored
 
-FORMAT = 1
+#: Runs in format 1 have the first releases' defaults.
+FORMAT, FORMATS = 2, range(1, 3)
 PATIENTS_PIN = "the patient list or their files"
 
 
@@ -23,6 +23,12 @@ class _State(Stored):
     study: str = Field(pattern="^[0-9a-f]+$")
     pins: dict[str, str]
     ledgers: dict[str, str]
+
+
+def began_early(private: Path) -> bool:
+    with suppress(MedprivError):
+        return bool(read_json(private / "run.json", version=1))
+    return False
 
 
 class RunFolder:
@@ -54,7 +60,7 @@ class RunFolder:
                 "folder with --output. Every new run on the same patients spends more privacy."
             )
         if self._state.exists():
-            state = _State.read(self._state, FORMAT)
+            state = _State.read(self._state, FORMATS)
             self.study, self._pins, self.ledger_ids = state.study, state.pins, state.ledgers
         elif (self.private / "sites").exists() or (self.private / "checkpoints").exists():
             raise MedprivError(f"{self._state} is missing. Restore it, or use another --output.")
@@ -72,11 +78,10 @@ class RunFolder:
     def check_pins(self, pins: Mapping[str, str]) -> None:
         """Refuse to resume if anything that the spending rests on has changed."""
         if changed := self.changed(pins, self._pins or ()):
-            hint = f" {RESPELLED_IDS}" if PATIENTS_PIN in changed else ""
             raise MedprivError(
                 f"{self.root} holds an unfinished run, but these have changed since it began: "
                 f"{', '.join(changed)}. Restore them to resume ({self.private / 'config.yaml'} "
-                f"has its settings), or start a new run with --output.{hint}"
+                "has its settings), or start a new run with --output."
             )
 
     def start(self, pins: dict[str, str], ledger_ids: dict[str, str]) -> None:

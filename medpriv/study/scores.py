@@ -57,7 +57,7 @@ def _released_labels(wiring: Wiring) -> Iterator[tuple[str, Array, Array]]:
     # Labels that a model drew after it was pretrained on these very masks would score too well.
     if not folder.exists() or wiring.config.data.public_masks_are_usable:
         return
-    for case, name in zip(cases, wiring.brief.label_names, strict=True):
+    for case, name in zip(cases, wiring.public.label_names, strict=True):
         if case.mask and (folder / name).exists():
             _, grid = read_image(case.images)
             masks = (wiring.task.read_mask(p, grid) for p in (folder / name, case.mask))

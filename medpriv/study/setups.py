@@ -7,14 +7,14 @@ from pathlib import Path
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from medpriv.coordinator.links import Link
-from medpriv.coordinator.method import Method
-from medpriv.models.training import pick_device
+from medpriv.coordinator.method import Coordinator
+from medpriv.protocol.links import Link
 from medpriv.protocol.roster import COORDINATOR, Party
 from medpriv.protocol.signatures import UNSIGNED_WARNING
 from medpriv.study.config import DataConfig, StudyConfig
 from medpriv.study.run_folder import RunFolder
-from medpriv.study.wiring import METHODS, Wiring
+from medpriv.study.wiring import Wiring
+from medpriv.support.devices import pick_device
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import Progress
 from medpriv.volumes.checks import Survey
@@ -24,7 +24,7 @@ from medpriv.volumes.scans import Task
 from medpriv.volumes.sequences import unnamed_channels
 
 #: A study that has passed its checks, and is ready to run.
-Prepared = tuple[Wiring, Method]
+Prepared = tuple[Wiring, Coordinator]
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class OneMachine(Setup):
             raise MedprivError(
                 f"{path}: no row has split '{wiring.split}', so there is nothing to {work}."
             )
-        if config.teachers.outside is True:
+        if config.own.outside is True:
             raise MedprivError("On one machine, teachers.outside names the folder of their masks.")
-        return wiring, METHODS[config.method](wiring.brief)
+        return wiring, config.record.load("coordinator")(wiring.public)
 
 
 @dataclass(frozen=True)
@@ -88,15 +88,14 @@ class Coordinated(Setup):
         wiring = Wiring(
             config, manifest, task, survey, *places, progress, *link, party=_party(config)
         )
-        return wiring, METHODS[config.method](wiring.brief)
+        return wiring, config.record.load("coordinator")(wiring.public)
 
 
 def require_coordinated(config: StudyConfig) -> None:
-    if config.method in ("dpsgd", "nonprivate") or config.control:
-        raise MedprivError(
-            "Only probe, pate, federated and validation run across sites, and without control."
-        )
-    if not config.sizes("validation" if config.method == "validation" else "train"):
+    if not config.record.by_rounds or config.control:
+        what = "A control" if config.control else f"method: {config.method}"
+        raise MedprivError(f"{what} does not run across sites. Use medpriv train.")
+    if not config.sizes(config.record.split):
         raise MedprivError(
             "Name the sites and their numbers of patients: --sites '{North: 30, South: 22}'."
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from medpriv.protocol.roster import COORDINATOR, Keys, Roster
+from medpriv.rounds.method import methods
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import dump_config
 from medpriv.support.errors import MedprivError
@@ -33,7 +34,7 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
         "unsigned": True,
     }
     sizes = {s: {n: len(own) for n, own in manifest.sites(s).items()} for s in PRIVATE_SPLITS}
-    policy["methods"] = ["probe", "pate", "federated", "validation"]
+    policy["methods"] = list(methods())
     if backbone := config.model.backbone:
         policy["backbones"] = [backbone.name]
     names, keys = sorted({*sizes["train"], *sizes["validation"]}), {}
@@ -60,11 +61,12 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
             **data.model_dump(include=set(Identities.model_fields)),
             "policy": policy,
             "round_seconds": 0.01,
+            "plugins": list(map(str, config.plugins)),
             "workers": 1,
             "accelerator": config.runtime.accelerator,
             "precision": config.runtime.precision,
         }
-        if isinstance(outside := config.teachers.outside, Path):
+        if isinstance(outside := config.own.outside, Path):
             site["teachers"] = str(outside / name)
         if is_signed:
             site["roster"] = "../../roster.yaml"

@@ -1,19 +1,12 @@
 """Joining a coordinator to its sites. The sites get the private rows, and it gets the rest."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from medpriv.coordinator.brief import Brief
-from medpriv.coordinator.federated import Federated
-from medpriv.coordinator.links import Link, MemoryLink, SignedLink
-from medpriv.coordinator.method import Method
-from medpriv.coordinator.pate import Pate
-from medpriv.coordinator.pooled import Dpsgd, NonPrivate
-from medpriv.coordinator.probe import Probe
-from medpriv.coordinator.settings import POOLED_SITE
-from medpriv.coordinator.validation import Validation
+from medpriv.coordinator.public import PublicStudy
 from medpriv.models.model import provenance_of
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Exposure
@@ -21,11 +14,14 @@ from medpriv.privacy.ledger import AGGREGATOR, EXPOSED, POOLED
 from medpriv.privacy.provenance import Origin
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.statement import Purpose
-from medpriv.protocol.messages import Request
+from medpriv.protocol.links import Link, MemoryLink, SignedLink
 from medpriv.protocol.roster import COORDINATOR, Keys, Party, Roster
+from medpriv.rounds.messages import Question
+from medpriv.rounds.method import find_method
+from medpriv.rounds.plan import TrainingRequest
 from medpriv.site.config import OwnPolicy
+from medpriv.site.data import SiteData
 from medpriv.site.guards import Protected
-from medpriv.site.premises import Premises
 from medpriv.site.site import Site
 from medpriv.site.workers import Workers
 from medpriv.study.config import StudyConfig
@@ -36,17 +32,8 @@ from medpriv.support.progress import Progress
 from medpriv.support.spec import digest
 from medpriv.volumes.checks import Survey
 from medpriv.volumes.identities import are_published
-from medpriv.volumes.manifest import Case, Manifest, mask_names, released_names
+from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, mask_names, released_names
 from medpriv.volumes.scans import Task
-
-METHODS: dict[str, Callable[[Brief], Method]] = {
-    "pate": Pate,
-    "probe": Probe,
-    "dpsgd": Dpsgd,
-    "federated": Federated,
-    "nonprivate": NonPrivate,
-    "validation": Validation,
-}
 
 
 @dataclass(frozen=True)
@@ -76,19 +63,21 @@ class Wiring:
     @property
     def split(self) -> str:
         """The rows that the config's method reads."""
-        return "validation" if self.config.method == "validation" else "train"
+        return self.config.record.split
 
     @cached_property
-    def brief(self) -> Brief:
+    def public(self) -> PublicStudy:
         config, recipe = self.config, self.config.recipe()
         images = [case.images for case in self.manifest.split("public")]
         sizes, party = self._sizes(self.split), self.party or self._parties.get(COORDINATOR)
-        masks = getattr(config.codec, "masks", None) if config.method == "pate" else None
+        masks = recipe.own.public_masks
         protected = Protected(self.manifest, self.test_is_public)
         firsts = [files[0] for files in images]
-        needs_names = images and not self.label_names and (config.method == "pate" or config.styles)
-        return Brief(
-            study=self.folder.study,
+        needs_names = (
+            images and not self.label_names and (recipe.method.labels_public_scans or config.styles)
+        )
+        return PublicStudy(
+            id=self.folder.study,
             recipe=recipe,
             task=self.task,
             sizes=sizes,
@@ -96,8 +85,9 @@ class Wiring:
             label_names=released_names(firsts, mask_names(firsts))
             if needs_names
             else self.label_names,
-            codec_masks=protected.public_masks(masks, self.task) if masks else (),
-            link=self._link([POOLED_SITE] if recipe.is_pooled else sizes),
+            other_masks=protected.public_masks(masks, self.task) if masks else (),
+            link=self._link(sizes),
+            local_site=self._local_site,
             aggregator=self._ledger(AGGREGATOR),
             register=standing_register(),
             is_resumed=self.folder.started,
@@ -105,17 +95,20 @@ class Wiring:
             draft=self.folder.draft,
             scratch=self.scratch,
             progress=self.progress,
-            roster=party.roster if party else None,
+            roster=party.roster if party else Roster({}),
             public_masks=self._public_masks(),
             study_origins=self.origins,
         )
 
     @cached_property
-    def validation_brief(self) -> Brief | None:
+    def validation(self) -> PublicStudy | None:
         """For scoring the model that this study makes, if any site has patients for that."""
         if self.split != "train" or self.config.control or not (sizes := self._sizes("validation")):
             return None
-        return replace(self.brief, sizes=sizes, link=self._link(sizes))
+        scoring = find_method("validation")
+        recipe = replace(self.public.recipe, method=scoring, own=scoring.config())
+        link, origins = self._link(sizes), self.public.origins
+        return replace(self.public, recipe=recipe, sizes=sizes, link=link, study_origins=origins)
 
     @property
     def has_patients(self) -> bool:
@@ -137,27 +130,31 @@ class Wiring:
     @cached_property
     def ledgers(self) -> dict[str, LedgerBinding]:
         """The ledgers that the sites on this machine charge, by name."""
-        if self.config.method == "nonprivate":
+        if not self.config.record.is_private:
             return {}
         own = self.site_ledgers(self.split)
-        if not self.config.recipe().is_pooled:
+        if not self.config.own.is_pooled:
             return own
         return {POOLED: self._ledger(POOLED), **own}
 
     def site_ledgers(self, split: str) -> dict[str, LedgerBinding]:
-        sites = {file_name(site): own.keys() for site, own in self.manifest.sites(split).items()}
-        inherited = self.brief.inherited
-        return {
-            name: replace(self._ledger(name, patients), inherited=inherited)
-            for name, patients in sites.items()
-        }
+        return self._site_ledgers[split]
+
+    @cached_property
+    def _site_ledgers(self) -> dict[str, dict[str, LedgerBinding]]:
+        def of(split: str) -> dict[str, LedgerBinding]:
+            sites = {file_name(site): own for site, own in self.manifest.sites(split).items()}
+            ledgers = {name: self._ledger(name, patients) for name, patients in sites.items()}
+            return {n: replace(own, inherited=self.public.inherited) for n, own in ledgers.items()}
+
+        return {split: of(split) for split in PRIVATE_SPLITS}
 
     def exposures(self) -> list[Account]:
         """Return the runs that record who is public, or is learned from without noise."""
         groups = {Purpose.PUBLIC: self.manifest.split("public")}
         if self.test_is_public and self.split == "train":
             groups[Purpose.PUBLIC] += self.manifest.split("test")
-        if self.config.method == "nonprivate":
+        if not self.config.record.is_private:
             groups[Purpose.NO_NOISE] = self.manifest.split("train")
         return [
             self._ledger(EXPOSED, {case.patient for case in cases}).account(
@@ -183,35 +180,44 @@ class Wiring:
             "the validation patients": people("validation"),
         }
 
-    def premises(self, name: str, workers: Workers, request: Request) -> Premises:
-        sites, config = self.manifest.sites(request.split), self.config
-        is_pooled = config.recipe().is_pooled and request.split == "train"
+    def site_data(self, name: str, split: str, workers: Workers) -> SiteData:
+        sites, config = self.manifest.sites(split), self.config
         backbones = [backbone.name] if (backbone := config.model.backbone) else []
-        if config.method == "validation":
-            found = (folder.rglob("backbone") for folder in config.validation.models)
-            backbones = [str(folder) for folders in found for folder in folders]
-        patients: Mapping[str, Sequence[Case]]
-        if is_pooled:
-            patients = {patient: cases for s in sites.values() for patient, cases in s.items()}
-            ledger = self._ledger(POOLED)
-        else:
-            patients, ledger = sites[name], self.site_ledgers(request.split)[file_name(name)]
-        return Premises(
+        backbones += [
+            str(b) for folder in config.validation.models for b in folder.rglob("backbone")
+        ]
+        if config.own.is_pooled and split == "train":
+            sites = {
+                name: {patient: own for site in sites.values() for patient, own in site.items()}
+            }
+        return SiteData(
             name,
-            dict.fromkeys(patients, ()) if self.config.control else patients,
-            ledger,
-            folder=self.home.private / "sites" / file_name(name),
-            checkpoints=self.folder.private / "checkpoints",
-            scratch=self.scratch / "sites" / file_name(name),
-            members=list(self.ledgers.values())[1:] if is_pooled else (),
-            backbones=backbones,
-            workers=workers,
-            accelerator=self.config.runtime.accelerator,
-            progress=self.progress,
-            party=self._parties.get(name),
-            precision=config.runtime.precision,
-            devices=config.runtime.devices,
-            outside=own / name if isinstance(own := config.teachers.outside, Path) else None,
+            dict.fromkeys(sites[name], ()) if config.control else sites[name],
+            self.home.private / "sites" / file_name(name),
+            self.scratch / "sites" / file_name(name),
+            backbones,
+            workers,
+            config.runtime.accelerator,
+            config.runtime.precision,
+            config.runtime.devices,
+            own / name if isinstance(own := config.own.outside, Path) else None,
+            self.progress,
+        )
+
+    def _open(self, name: str, workers: Workers, asked: Question) -> tuple[SiteData, LedgerBinding]:
+        split = asked.method.split
+        return self.site_data(name, split, workers), self.site_ledgers(split)[file_name(name)]
+
+    def _local_site(self, name: str, request: TrainingRequest) -> Any:
+        members, ledger = self.site_ledgers("train"), self._ledger(POOLED)
+        if not self.config.own.is_pooled:
+            members, ledger = {}, members[file_name(name)]
+        data, checkpoints = (
+            self.site_data(name, "train", Workers(1)),
+            self.folder.private / "checkpoints",
+        )
+        return self.config.record.load("site")(
+            request, data, ledger, [*members.values()], checkpoints
         )
 
     def _public_masks(self) -> list[Path | None]:
@@ -235,7 +241,7 @@ class Wiring:
         privacy, workers = self.config.privacy, Workers(self.config.runtime.workers)
         raw, parties = privacy.trust == "aggregator", self._parties
         policy = OwnPolicy(max_epsilon=privacy.epsilon, raw_sums=raw, colluders=0, min_sites=1)
-        sites = {n: Site(policy, partial(self.premises, n, workers), parties.get(n)) for n in names}
+        sites = {n: Site(policy, partial(self._open, n, workers), parties.get(n)) for n in names}
         link = MemoryLink({name: site.respond for name, site in sites.items()}, workers)
         return SignedLink(link, parties[COORDINATOR]) if parties else link
 
@@ -273,6 +279,6 @@ class Wiring:
     @property
     def _starts(self) -> list[str]:
         """The studies whose results this one passes on."""
-        earlier = [study for origin in self.brief.origins for study in origin.studies or ()]
+        earlier = [study for origin in self.public.origins for study in origin.studies or ()]
         earlier += [provenance_of(folder).study for folder in self.config.validation.models]
         return sorted({*earlier, self.home.study} - {self.folder.study, ""})

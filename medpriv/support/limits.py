@@ -7,6 +7,7 @@ from medpriv.support.errors import MedprivError
 MOST_STEPS = 10_000_000
 MOST_PATIENTS = 100_000_000
 MOST_WORKERS = 1024
+MOST_MODELS = 8  # In one validation.
 LEAST_EPSILON, MOST_EPSILON = 1e-6, 10**9
 
 

@@ -25,12 +25,6 @@ def case_file_name(name: str) -> str:
     return _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), name)
 
 
-#: For when stored work names other patients than an unchanged manifest now does.
-RESPELLED_IDS = (
-    "A tab or line break inside an ID or a site's name counts as a space, but an earlier release "
-    "dropped it. If that release began this work, delete those characters from the manifest."
-)
-
 _NAME_BYTES = 255  # The most that common file systems allow.
 _SHORTENED = 60
 

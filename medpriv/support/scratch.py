@@ -16,6 +16,13 @@ def scratch_of(private: Path, disk: Path | None) -> Path:
     return disk / f"{_prefix(private)}{secrets.token_hex(4)}" if disk else private / "scratch"
 
 
+def lasting_scratch(private: Path, disk: Path | None) -> Path:
+    """Return a folder that only this user can read, and that the next command finds again."""
+    folder = disk / f"{_prefix(private)}cache" if disk else private / "cache"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
 @contextmanager
 def claimed(private: Path, scratch: Path) -> Iterator[None]:
     """Keep a scratch folder to this user while it is in use. It holds patients' scans."""

@@ -3,11 +3,21 @@
 import hashlib
 import json
 import re
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, to_json
 
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import RESTORE, read_json
@@ -19,8 +29,11 @@ from medpriv.support.limits import (
     MOST_WORKERS,
     require_within,
 )
+from medpriv.support.migration import FIRST_DEFAULTS, IMPLIED
 
 _MOST_EXPLAINED = 10
+#: The context in which stored settings are validated.
+STORED = object()
 
 
 def _refuse_boolean(value: object) -> object:
@@ -63,17 +76,27 @@ Millimetres = Annotated[Positive, within(10_000, 0.001)]
 Scale = Annotated[Positive, within(1e12, 1e-12)]
 
 
-def later(default: Any, **limits: Any) -> Any:
-    """A field that is stored only when it is set, so that a file without it stays in its format."""
-    return Field(default, exclude_if=lambda value: value == default, **limits)
-
-
 class Spec(BaseModel):
     """Immutable settings that refuse unknown keys."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    #: The keys that a digest takes last.
+    last_in_digest: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def stored(cls, content: Any) -> Self:
+        """Validate what a release stored. What it left out has the value that it had then."""
+        return cls.model_validate(content, context=STORED)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_stored(cls, given: Any, info: ValidationInfo) -> Any:
+        if info.context is not STORED or not isinstance(given, dict):
+            return given
+        return {k: v for k, v in _first_defaults(cls).items() if k in cls.model_fields} | given
 
     @classmethod
     def checked(cls, content: Any, source: str) -> Self:
@@ -89,8 +112,24 @@ class Spec(BaseModel):
         return cls.checked({name: arguments[name] for name in cls.model_fields}, function)
 
     def digest(self) -> str:
-        """Identify these settings. Defaults are left out so that a new key changes no digest."""
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+        """Identify these settings. Neither a new key nor a changed default alters it."""
+        return hashlib.sha256(to_json(_essence(self, self.model_dump(mode="json")))).hexdigest()
+
+
+@cache
+def _first_defaults(kind: type) -> dict[str, Any]:
+    return {k: v for base in kind.__mro__ for k, v in FIRST_DEFAULTS.get(base.__name__, {}).items()}
+
+
+def _essence(value: Any, dumped: Any) -> Any:
+    """Drop from a dump what ``Spec.stored`` would fill in again."""
+    if isinstance(value, Spec):
+        first, last = _first_defaults(type(value)), value.last_in_digest
+        keys = [key for key in (*(k for k in dumped if k not in last), *last) if key in dumped]
+        keys = [key for key in keys if key not in IMPLIED.get(type(value).__name__, ())]
+        own = {key: _essence(getattr(value, key), dumped[key]) for key in keys}
+        return {key: part for key, part in own.items() if key not in first or first[key] != part}
+    return list(map(_essence, value, dumped)) if isinstance(value, list | tuple) else dumped
 
 
 class Stored(Spec):
@@ -99,7 +138,7 @@ class Stored(Spec):
     model_config = ConfigDict(extra="ignore", coerce_numbers_to_str=False)
 
     @classmethod
-    def read(cls, path: Path, version: int) -> Self:
+    def read(cls, path: Path, version: int | range) -> Self:
         try:
             return cls.model_validate(read_json(path, version=version))
         except ValidationError as error:

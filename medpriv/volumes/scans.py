@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from medpriv.support.errors import MedprivError
-from medpriv.support.spec import Millimetres, Spec, later
+from medpriv.support.spec import Millimetres, Spec
 from medpriv.volumes.formats import Source, is_dicom_mask, naming, read_named_segments, read_volume
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import MAX_VALUES, Array, Grid, align, on_first_fit, resample
@@ -42,9 +42,9 @@ class Task(Spec):
     #: The label map. Left empty, it is 0, 1, 2 and so on.
     labels: tuple[Numbers, ...] = Field((), max_length=IGNORED)
     #: If the classes may overlap, each one's places in the label map.
-    regions: tuple[Numbers, ...] = later(())
+    regions: tuple[Numbers, ...] = ()
     #: The number in mask files for voxels that were not annotated.
-    ignore: Number | None = later(None)
+    ignore: Number | None = None
 
     @model_validator(mode="after")
     def _regions_fit_labels(self) -> Self:

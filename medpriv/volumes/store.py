@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from medpriv.support.spec import Count, Spec
 from medpriv.volumes.compact import Box, Cropped
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import Case
@@ -23,6 +24,13 @@ HEAD_SHARE = 0.5
 _LARGE = 2**20  # Voxels. A smaller scan is kept exactly.
 _FOREGROUND_POINTS = 4096
 _UNKNOWN_SPACING = (1.0, 1.0, 1.0)
+
+
+class ScanIdentity(Spec):
+    """Names a public scan by the hash of its voxels."""
+
+    sha256: str
+    shape: tuple[Count, Count, Count]
 
 
 class PreparedScan(NamedTuple):

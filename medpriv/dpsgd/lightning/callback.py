@@ -24,6 +24,7 @@ from medpriv.dpsgd.lightning.takeover import callbacks_of
 from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
 from medpriv.privacy.statement import Statement
 from medpriv.privacy.tables import Cap
+from medpriv.report.wording import BY_GRADIENTS
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Positive, Spec
 
@@ -145,7 +146,7 @@ class DifferentialPrivacy(PrivateSteps):
         that fit's checkpoints if the module now holds it. The study's ``name`` and ``purpose`` head
         the report.
         """
-        statement = replace(self._statement(), method="dpsgd")
+        statement = replace(self._statement(), method="dpsgd", how=BY_GRADIENTS)
         checkpoints = self._fit.checkpoints if isinstance(self._fit, UsersFit) else []
         weights = self._weights.read(self._options.note.read(), checkpoints)
         write_release(Path(folder).expanduser().resolve(), weights, statement, name, purpose)

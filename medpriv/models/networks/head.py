@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from medpriv.models.settings import NetworkSpec
+from medpriv.models.outlines import lesion_maps
+from medpriv.models.settings import NetworkSpec, OutlineSpec
 from medpriv.volumes.scans import Task
 
 # As logits, a token 3 standard deviations along a class's direction is as likely in it as not.
@@ -19,6 +20,16 @@ def build(spec: NetworkSpec, task: Task) -> torch.nn.Conv2d:
 
 def describe(spec: NetworkSpec, task: Task) -> dict[str, Any]:
     return {}
+
+
+def inputs(spec: NetworkSpec, task: Task) -> int:
+    return spec.channels[0]
+
+
+def predict(head: Any, tokens: torch.Tensor, patch: tuple[int, ...], task: Task) -> torch.Tensor:
+    """Outline lesions among (components, x, y, slices) tokens, at their own coarse size."""
+    scores = torch.einsum("ck,kxyz->cxyz", directions_of(head, task), tokens.float())
+    return lesion_maps(scores, OutlineSpec(least_score=0), task, single=False)
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """Finding and reading scans and masks.
 
 Each format has a module, which is listed in ``names.SUFFIXES`` and loaded on first use. It offers
-``read``, ``count_channels`` and ``files``, and ``read_named_segments`` if it can name a mask's segments.
+``read``, ``count_channels`` and ``files``, and ``read_named_segments`` if it can name a mask's
+segments.
 """
 
 import hashlib

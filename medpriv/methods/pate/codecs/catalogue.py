@@ -19,6 +19,7 @@ from medpriv.methods.pate.codecs.shapes import Shapes
 from medpriv.methods.pate.codecs.voxel import VoxelCodec
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import parse_json, write_atomically
+from medpriv.support.spec import STORED
 from medpriv.volumes.preparing import resize
 
 FORMAT = 1
@@ -66,7 +67,8 @@ def load_codec(path: Path) -> Codec:
             weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if known := description["format"] == FORMAT:
             codec = make_codec(
-                TypeAdapter(CodecSpec).validate_python(description["settings"]), weights
+                TypeAdapter(CodecSpec).validate_python(description["settings"], context=STORED),
+                weights,
             )
             if codec.sha256() == description["sha256"]:
                 return codec

@@ -1,1 +1,0 @@
-"""What anyone may know about a vote: its plan, its codecs, and decoding with the scan."""

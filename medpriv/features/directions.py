@@ -1,0 +1,37 @@
+"""How far to trust a noisy direction among whitened tokens."""
+
+import math
+
+import torch
+from scipy import stats
+
+# Patients' votes agree only in part: their mean is about this long along the painted direction.
+_EXPECTED_AGREEMENT = 0.3
+_BY_CHANCE = 0.005
+
+
+def kept_share(means: torch.Tensor, prior: torch.Tensor, noise: float) -> torch.Tensor:
+    """Return how much to keep of each class's mean direction, at right angles to its ``prior``.
+
+    This is James-Stein shrinkage, for a class whose vote stands out at all. A prior may be zero.
+    """
+    classes, size = means.shape
+    along = (means * prior).sum(1, keepdim=True)
+    beside = (means.square().sum(1, keepdim=True) - along**2).clamp(min=1e-12)
+    stands_out = along > noise * stats.norm.isf(_BY_CHANCE)
+    stands_out |= beside > noise**2 * stats.chi2.isf(_BY_CHANCE, size)
+    # The squared length of noise alone, plus its standard deviation.
+    by_chance = noise**2 * (size - 1 + math.sqrt(2 * size))
+    # The classes share a length of 1, which limits how much of a long vote can be signal.
+    most = 1 / (1 + classes * size * noise**2)
+    return (1 - by_chance / beside).clamp(0, most) * stands_out
+
+
+def towards_prior(means: torch.Tensor, prior: torch.Tensor, noise: float) -> torch.Tensor:
+    """Keep only as much of each class's mean vote, beside the prior, as stands out from noise."""
+    along = (means * prior).sum(1, keepdim=True)
+    # Noise must not turn the prior round. Under light noise, this floor is negligible.
+    least = min(_EXPECTED_AGREEMENT / math.sqrt(len(means)), 4 * noise)
+    return along.clamp(min=least) * prior + kept_share(means, prior, noise) * (
+        means - along * prior
+    )

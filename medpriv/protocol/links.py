@@ -1,0 +1,152 @@
+"""How a round's request reaches the sites, and their answers come back."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from medpriv.protocol.roster import Party
+from medpriv.protocol.signatures import SEAL_BYTES, open_answer, sign_request
+from medpriv.protocol.wire import SUFFIX, peek, read_at_most, require_size
+from medpriv.support.errors import BudgetError, MedprivError
+from medpriv.support.files import write_atomically
+from medpriv.support.floods import summarised
+
+
+class Asking(NamedTuple):
+    """One round's request, on its way out."""
+
+    content: bytes
+    sites: Collection[str]
+    #: A longer answer may be cut one byte past this.
+    limit: int
+    #: The request's digest, and which of its rounds this is.
+    run: str
+    round: int = 1
+    rounds: int = 1
+
+
+class Reply(NamedTuple):
+    """What came back from a site, still unchecked."""
+
+    #: A file or a site, for messages.
+    source: str
+    content: bytes
+    #: The sender, if the link has proved who it is.
+    sender: str | None = None
+
+
+class Link(Protocol):
+    """A way to reach the sites."""
+
+    def exchange(self, asking: Asking) -> list[Reply]: ...
+
+    def reject(self, faults: Sequence[str]) -> None:
+        """Raise if a person can mend these replies; otherwise note them."""
+
+
+@dataclass
+class AwaitingAnswers(Exception):
+    """The request is written. The study goes on when these sites' answers are given."""
+
+    request: Path
+    asking: Asking
+    sites: list[str]
+
+
+@dataclass(frozen=True)
+class FileLink:
+    """Writes requests to a run's folder, and reads the answers from files."""
+
+    folder: Path
+    #: Files, or folders of them.
+    answers: Sequence[Path]
+
+    def exchange(self, asking: Asking) -> list[Reply]:
+        write_atomically(request := self.folder / f"request{SUFFIX}", asking.content)
+        files = list(self._answers(asking))
+        if asking.rounds > 1:
+            request = self.folder / f"request-{asking.round:03}{SUFFIX}"
+            for earlier in {*self.folder.glob(f"request-*{SUFFIX}")} - {request}:
+                earlier.unlink()
+            write_atomically(request, asking.content)
+            by_site = {peek(file).get("site"): file for file in files}
+            if missing := sorted({*asking.sites} - by_site.keys()):
+                raise AwaitingAnswers(request, asking, missing)
+            files = list(by_site.values())
+        elif not self.answers:
+            raise AwaitingAnswers(request, asking, sorted(asking.sites))
+        return [Reply(str(file), read_at_most(file, asking.limit)) for file in files]
+
+    def reject(self, faults: Sequence[str]) -> None:
+        advice = "Replace or remove these answers, and run again."
+        raise MedprivError("\n".join([*summarised(faults), advice]))
+
+    def _answers(self, asking: Asking) -> Iterator[Path]:
+        """Pass over requests, other rounds' answers, and what else a folder has gathered."""
+        for path in self.answers:
+            for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+                if file.is_dir():
+                    continue
+                heading = peek(file)
+                if asking.rounds > 1:
+                    if (heading.get("request"), heading.get("round")) == (asking.run, asking.round):
+                        yield file
+                elif file == path or "site" in heading or (file.suffix == SUFFIX and not heading):
+                    yield file
+
+
+@dataclass(frozen=True)
+class MemoryLink:
+    """Hands the bytes to sites in this process, one after another."""
+
+    sites: Mapping[str, Callable[[bytes], bytes]]
+    #: What the sites share while they answer, such as worker processes.
+    shared: AbstractContextManager[Any] = field(default_factory=nullcontext)
+
+    def exchange(self, asking: Asking) -> list[Reply]:
+        replies = []
+        with self.shared:
+            for name in (name for name in self.sites if name in asking.sites):
+                try:
+                    replies.append(Reply(name, self.sites[name](asking.content), name))
+                except MedprivError as error:
+                    kind = BudgetError if isinstance(error, BudgetError) else MedprivError
+                    raise kind(f"{name} could not answer: {str(error).rstrip('.')}.") from error
+        return replies
+
+    def reject(self, faults: Sequence[str]) -> None:
+        raise MedprivError("\n".join(faults))
+
+
+@dataclass(frozen=True)
+class SignedLink:
+    """Signs what another link sends, and passes on only what a site on the roster has signed."""
+
+    carrier: Link
+    party: Party
+
+    def exchange(self, asking: Asking) -> list[Reply]:
+        signed, room = (
+            sign_request(self.party, asking.content, asking.sites),
+            asking.limit + SEAL_BYTES,
+        )
+        replies, faults = [], []
+        for source, content, sender in self.carrier.exchange(
+            asking._replace(content=signed, limit=room)
+        ):
+            try:
+                require_size(content, room)
+                signer, answer = open_answer(self.party, content)
+                if sender not in (None, signer):
+                    raise MedprivError(f"it is signed by {signer}")
+                replies.append(Reply(source, answer, signer))
+            except MedprivError as error:
+                faults.append(f"{source}: {error}.")
+        if faults:
+            self.reject(faults)
+        return replies
+
+    def reject(self, faults: Sequence[str]) -> None:
+        self.carrier.reject(faults)

@@ -1,0 +1,1 @@
+"""The one kind of round: public state out, a bounded contribution from each, a noisy sum back."""

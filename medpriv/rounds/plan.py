@@ -1,0 +1,182 @@
+"""A request, and the rounds and noise that follow from it. All of it is public."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from medpriv.features.settings import FeatureSpec
+from medpriv.models.settings import NetworkSpec, TrainingSpec
+from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.budget import FixedPlan, SharedPlan
+from medpriv.privacy.events import Event, merge_repeats
+from medpriv.privacy.ledger import MAX_ANSWER_BYTES
+from medpriv.privacy.mechanism import Bound
+from medpriv.privacy.provenance import Inherited
+from medpriv.privacy.statement import Trust
+from medpriv.support.errors import MedprivError
+from medpriv.support.migration import LAST_IN_DIGEST
+from medpriv.support.spec import Positive, Share, Spec
+from medpriv.volumes.scans import Task
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Rounds in which the same kind of contribution is asked for."""
+
+    name: str
+    #: How many sums a round has, and how many numbers each.
+    shape: tuple[int, int]
+    #: Each round's noise, relative to all others in the plan.
+    noise: tuple[float, ...] = (1.0,)
+    radius: float = 1.0
+    normalise: bool = False
+    nonnegative: bool = False
+    #: If set, a site deals its patients into at most this many groups, and each group contributes.
+    groups: int | None = None
+    #: Each patient's chance to be in a round.
+    rate: float = 1.0
+    #: Send a byte a number. The rounding comes after the noise, and so costs no privacy.
+    compress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rate < 1 and (self.shape[0] > 1 or self.groups):
+            raise ValueError("one sample of patients can serve only one sum of single patients")
+
+    @property
+    def rounds(self) -> int:
+        return len(self.noise)
+
+    def contributors(self, patients: int) -> int:
+        return min(self.groups or patients, patients)
+
+
+class Round(NamedTuple):
+    """One exchange of a plan."""
+
+    #: In the whole plan, from 1.
+    number: int
+    stage: Stage
+    #: In its stage, from 0.
+    step: int
+    event: Event
+    #: How many noisy sums come before it.
+    after: int
+
+
+class Parties(Spec):
+    """The sites in a secure sum. Each takes their keys from its own roster."""
+
+    sites: tuple[str, ...] = Field(min_length=1)
+    #: How many of them may collude with the coordinator.
+    colluders: NonNegativeInt
+    #: Only identifies their keys, so that other keys make another request.
+    keys_sha256: str
+
+    @model_validator(mode="after")
+    def _one_is_honest(self) -> Self:
+        if list(self.sites) != sorted({*self.sites}) or self.honest < 1:
+            raise ValueError("a secure sum needs distinct sites in order, and more than collude")
+        return self
+
+    @property
+    def honest(self) -> int:
+        return len(self.sites) - self.colluders
+
+
+class Request(Spec):
+    """Names a budget and a method's settings. Each site works out the rounds and noise itself."""
+
+    last_in_digest: ClassVar[tuple[str, ...]] = LAST_IN_DIGEST
+
+    #: Set under ``trust: secure_sum``.
+    parties: Parties | None = None
+    #: What the weights and labels that it is built on have cost.
+    inherited: Inherited | None = None
+    study: str
+    task: Task
+    epsilon: Positive
+    delta: Positive
+    trust: Trust
+
+    @model_validator(mode="after")
+    def _parties_go_with_trust(self) -> Self:
+        if (self.trust == "secure_sum") != (self.parties is not None):
+            raise ValueError("a secure sum, and nothing else, names its parties")
+        return self
+
+    def stages(self) -> list[Stage]:
+        """Return what is asked. By default it is one number, once."""
+        return [Stage("sum", (1, 1))]
+
+    def networks(self) -> list[tuple[NetworkSpec, TrainingSpec | None, FeatureSpec | None]]:
+        """Return each network that a site is to run, with its training and its features."""
+        return []
+
+    def work_name(self) -> str:
+        """Requests with the same name share what a site has stored for them."""
+        return self.digest()[:16]
+
+
+class TrainingRequest(Request):
+    """Asks for one network to be trained by gradients."""
+
+    network: NetworkSpec
+    training: TrainingSpec
+    #: Set if the network is a head on a backbone. The whitening comes with the request.
+    features: FeatureSpec | None = None
+    #: The part of the budget that buys a comparison of the trained network with its start.
+    choice_share: Share = Field(0.0, le=0.5)
+
+    def networks(self) -> list[tuple[NetworkSpec, TrainingSpec | None, FeatureSpec | None]]:
+        return [(self.network, self.training, self.features)]
+
+
+class Plan:
+    """A request's rounds, with noise that spends just under its epsilon."""
+
+    def __init__(self, request: Request, stages: list[Stage] | None = None) -> None:
+        self.request, self.stages = request, stages or request.stages()
+        if len({stage.name for stage in self.stages}) < len(self.stages):
+            raise ValueError("each stage needs a name of its own")
+        if any(8 * math.prod(stage.shape) > MAX_ANSWER_BYTES for stage in self.stages):
+            raise MedprivError("Its sums would be too large to store.")
+
+    @cached_property
+    def budget(self) -> FixedPlan:
+        request = self.request
+        shape = (Event(s.rate, noise, s.shape[0]) for s in self.stages for noise in s.noise)
+        merged: Any = merge_repeats(shape)
+        events = calibrate(merged, request.epsilon, request.delta)
+        plan = FixedPlan(request.epsilon, request.delta, events)
+        if parties := request.parties:
+            return SharedPlan.of(plan, len(parties.sites), parties.colluders)
+        return plan
+
+    @cached_property
+    def rounds(self) -> list[Round]:
+        return list(self._rounds())
+
+    def bound(self, stage: Stage, patients: int) -> Bound:
+        """In a secure sum, a site's noise also covers the others, whose groups may be larger."""
+        is_shared = bool(stage.groups and (self.request.parties or stage.groups < patients))
+        return Bound(stage.radius, is_shared, stage.nonnegative, stage.normalise)
+
+    def noise_on_sum(self, round_: Round, sizes: Collection[int]) -> float:
+        """Return the standard deviation on each number of the total of sites of these sizes."""
+        reaches = [self.bound(round_.stage, size).sensitivity for size in sizes]
+        whole = max(reaches) if self.request.trust == "aggregator" else math.hypot(*reaches)
+        honest = parties.honest if (parties := self.request.parties) else 1
+        return round_.event.noise_multiplier * whole / math.sqrt(honest)
+
+    def _rounds(self) -> Iterator[Round]:
+        after = 0
+        steps = ((stage, step) for stage in self.stages for step in range(stage.rounds))
+        for number, (stage, step) in enumerate(steps, 1):
+            event = self.budget.after(after)
+            assert event is not None
+            yield Round(number, stage, step, replace(event, count=stage.shape[0]), after)
+            after += stage.shape[0]
