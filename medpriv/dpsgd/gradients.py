@@ -24,10 +24,10 @@ class Block(NamedTuple):
 
 
 class FlatLayout:
-    """Where each of a module's trainable parameters lies in a flat gradient."""
+    """Where each trainable parameter lies in a flat gradient."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.parameters = [p for p in module.parameters() if p.requires_grad]
+    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+        self.parameters = [p for p in parameters if p.requires_grad]
         if not self.parameters:
             raise MedprivError("The module has no trainable parameters.")
         self.sizes = [parameter.numel() for parameter in self.parameters]

@@ -1,5 +1,7 @@
 """The networks that are known to treat the items of a batch separately."""
 
+from collections.abc import Iterable
+
 import torch
 from monai.networks import blocks, layers, nets
 from monai.networks.blocks import dynunet_block, segresnet_block
@@ -30,15 +32,20 @@ _USUAL = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def find_known_network(module: nn.Module) -> nn.Module | None:
+def find_known_network(module: nn.Module, trained: Iterable[torch.Tensor]) -> nn.Module | None:
     """Return the known convolutional network that does most of the module's work, if any."""
-    whole, pending = _trainable(module), [module]
+    ids = set(map(id, trained))
+
+    def trained_size(part: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in part.parameters() if id(parameter) in ids)
+
+    whole, pending = trained_size(module), [module]
     while pending:
         part = pending.pop()
         if not isinstance(part, nn.ModuleList) and is_known(part):
             # A small head is not worth batching: what comes before it would be computed twice.
             return part if batch_axes(part) and 3 * _size(part) > _size(module) else None
-        pending += [child for child in part.children() if 2 * _trainable(child) > whole]
+        pending += [child for child in part.children() if 2 * trained_size(child) > whole]
     return None
 
 
@@ -71,10 +78,6 @@ def _is_known(part: nn.Module) -> bool:
         and vars(part).get("padding_mode", "zeros") == "zeros"
         and not isinstance(vars(part).get("padding"), str)
     )
-
-
-def _trainable(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
 
 
 def _size(module: nn.Module) -> int:

@@ -18,8 +18,9 @@ class PureObjective(Objective):
     def __init__(self, model: torch.nn.Module, loss: Loss, *, bfloat16: bool = False) -> None:
         """With ``bfloat16`` only the network's pass is rounded. Clipping sees float32 values."""
         self.model, self._loss, self._bfloat16 = model, loss, bfloat16
-        self.layout = FlatLayout(model)
-        self.network = model if find_known_network(model) is model and not bfloat16 else None
+        self.layout = FlatLayout(model.parameters())
+        is_known = find_known_network(model, self.layout.parameters) is model
+        self.network = model if is_known and not bfloat16 else None
         self.network_parameters = self.layout.parameters
 
     def add_gradient(self, patient: Patient, row: torch.Tensor) -> None:

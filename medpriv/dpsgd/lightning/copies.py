@@ -145,7 +145,7 @@ class Copier:
             if type(value) is not torch.Tensor:
                 copy = copy.as_subclass(type(value))
             copy.requires_grad_(value.requires_grad)
-        if isinstance(value, nn.Parameter):
+        if isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf):
             self.parameters.append((value, copy))
         return self._with_attributes(value, copy)
 

@@ -30,11 +30,13 @@ class IsolatedObjective(Objective):
         self._checked = False
         #: Each patient in this pass, their row, and whether their second run gave another input.
         self._answered: list[tuple[Patient, torch.Tensor, torch.Tensor]] = []
-        self._real = find_known_network(pipeline.module) if fast else None
+        self._real = find_known_network(pipeline.module, layout.parameters) if fast else None
         self.network = None
         if self._real is not None:
             copier = Copier(seed=0)
             self.network = copier(self._real)
+            for real, copy in copier.parameters:
+                copy.requires_grad_(id(real) in self._positions)
             self.network_parameters = [copier.copy_of(p) for p in layout.parameters]
             self._parts = [*map(id, self._real.modules()), *map(id, self._real.parameters())]
             self._axes = batch_axes(self._real)

@@ -30,6 +30,18 @@ class Pipeline:
         self._generators = find_generators([module, *self._owners])
         self.batch_index = 0
 
+    def optimized(self) -> list[torch.Tensor]:
+        """Return the weights that the optimizer holds now. Others would waste the clip norm."""
+        groups = (group for each in self._trainer.optimizers for group in each.param_groups)
+        held = {id(weight): weight for group in groups for weight in group["params"]}
+        own = [held.pop(id(weight)) for weight in self.module.parameters() if id(weight) in held]
+        if not any(weight.requires_grad for weight in own):
+            raise MedprivError(
+                "The module has no trainable parameters that its optimizer holds. Make the "
+                "optimizer from self.parameters() in configure_optimizers."
+            )
+        return [*own, *held.values()]
+
     def reseed(self, seed: int) -> None:
         reseed(seed, self._generators, self.module.device)
 

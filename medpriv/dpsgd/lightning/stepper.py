@@ -46,10 +46,10 @@ class IsolatedStepper(Stepper):
         self._pipeline, self._blanks = pipeline, Blanks(pipeline.module)
         self._follow = partial(IsolatedObjective, pipeline, fast=fast)
         self._made_up: list[Any] | None = None
-        super().__init__(run, self._follow(FlatLayout(pipeline.module)))
+        super().__init__(run, self._follow(FlatLayout(pipeline.optimized())))
 
     def prepare(self, batch_index: int) -> None:
-        pipeline, layout = self._pipeline, FlatLayout(self._pipeline.module)
+        pipeline, layout = self._pipeline, FlatLayout(self._pipeline.optimized())
         if [*map(id, layout.parameters)] == [*map(id, self.objective.layout.parameters)]:
             layout = self.objective.layout  # It keeps its memory.
         pipeline.batch_index, self.objective = batch_index, self._follow(layout)
