@@ -1,7 +1,7 @@
 """Which of a DataLoader's items belong to which patient."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,9 @@ class Cohort:
     batch_size: int
     #: Set if items carry their IDs, which are then checked whenever they are loaded.
     reader: IdReader | None = None
+    #: The names of what loading changes in this process, by its ID or by its owner's ID and name.
+    #: ``check_items`` fills it.
+    changed_by_loading: dict[Hashable, str] = field(default_factory=dict)
 
 
 def find_cohort(loader: object, given: PatientIds | None) -> Cohort:
@@ -73,17 +76,23 @@ def _load_id(reader: IdReader, source: Source, index: int) -> Hashable:
     return read_id(reader, item, index)
 
 
-def _check_dataset(dataset: object) -> None:
-    if isinstance(dataset, data.IterableDataset | monai_data.SmartCacheDataset):
-        raise MedprivError(
-            f"{type(dataset).__name__} does not keep each item at a fixed index, so patients "
-            "cannot be sampled from it. Use a map-style dataset, such as MONAI's CacheDataset."
-        )
+def datasets_in(dataset: object) -> Iterator[object]:
+    """Yield a dataset and those that it wraps."""
+    yield dataset
     wrapped = [getattr(dataset, name, None) for name in ("dataset", "data")]
     several = dataset.datasets if isinstance(dataset, data.ConcatDataset) else []
     for inner in (*wrapped, *several):
         if isinstance(inner, data.Dataset):
-            _check_dataset(inner)
+            yield from datasets_in(inner)
+
+
+def _check_dataset(whole: object) -> None:
+    for dataset in datasets_in(whole):
+        if isinstance(dataset, data.IterableDataset | monai_data.SmartCacheDataset):
+            raise MedprivError(
+                f"{type(dataset).__name__} does not keep each item at a fixed index, so patients "
+                "cannot be sampled from it. Use a map-style dataset, such as MONAI's CacheDataset."
+            )
 
 
 def _included(sampler: Any, size: int) -> Sequence[int]:

@@ -46,14 +46,14 @@ class Lots:
         shard: slice = slice(None),
         items_per_patient: int | None = None,
     ) -> None:
-        self._cohort, self._rate = cohort, rate
+        self.cohort, self._rate = cohort, rate
         self._patients = range(len(cohort.patients))[shard]
         self._randomness, self._most_items = randomness, items_per_patient
         self._stream: Iterator[Any] | None = None
 
     def everyone(self, most_items: int | None = None) -> Iterator[Patient]:
         """Yield every shard's patients in order. This is no sample: nothing of it may leave."""
-        cohort, most = self._cohort, most_items or self._most_items
+        cohort, most = self.cohort, most_items or self._most_items
         orders = (
             _Order(items[:most], 0, 0, patient, cohort.ids[patient])
             for patient, items in enumerate(cohort.patients)
@@ -82,15 +82,15 @@ class Lots:
             for drawn in lot:
                 choice, loading_seed, seed = seeds[drawn].tolist()
                 patient = self._patients[drawn]
-                items = self._cohort.patients[patient]
+                items = self.cohort.patients[patient]
                 if self._most_items and len(items) > self._most_items:
                     items = random.Random(choice).sample(items, self._most_items)
-                yield _Order(items, loading_seed, seed, patient, self._cohort.ids[patient])
+                yield _Order(items, loading_seed, seed, patient, self.cohort.ids[patient])
             # This reseeds the dataset's generators, which would recall who was loaded last.
             yield _Order([], afterwards, ends_lot=True)
 
     def _load(self, orders: Iterator[_Order]) -> Iterator[tuple[list[Any], int, int, bool]]:
-        return load(self._cohort.loader, partial(_fill, self._cohort.reader), orders)
+        return load(self.cohort.loader, partial(_fill, self.cohort.reader), orders)
 
 
 def _fill(

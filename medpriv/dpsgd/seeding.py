@@ -84,15 +84,20 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is still empty.
             yield cell.cell_contents
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
     # Sorted, so that every process finds its generators in the same order.
-    names = sorted({name for code in codes for name in code.co_names})
+    names = sorted({name for code in codes_in(function.__code__) for name in code.co_names})
     for value in map(function.__globals__.get, names):
         if isinstance(value, types.ModuleType) and is_users(value.__name__):
             yield [vars(value).get(name) for name in names]
         yield value
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
 
 
 def is_users(module: object) -> bool:

@@ -5,19 +5,18 @@ too, so whatever it leaves behind is dropped with them. ``copy.deepcopy`` would 
 closures and weak references, trusts a class to copy itself, and would copy whole datasets.
 """
 
-import copyreg
 import logging
 import random
-import sys
 import threading
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import dataclass, field
 from enum import Enum
-from functools import cache, lru_cache, reduce
+from functools import cache, partial
 from pathlib import PurePath
 from typing import Any, Self
 
@@ -27,44 +26,68 @@ from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from monai.metrics import Cumulative
 from torch import nn
+from torch.utils.data import Dataset
 
 from medpriv._errors import MedprivError
+from medpriv.dpsgd.cohort import datasets_in
+from medpriv.dpsgd.lightning.code_copies import CACHED_FUNCTION, CodeCopier, Uncopyable
 from medpriv.dpsgd.lightning.hyperparameters import UnsavedList
-from medpriv.dpsgd.lightning.lazy_copies import View, is_viewed, lazy_class, postpone
-from medpriv.dpsgd.seeding import GENERATORS, is_users, seed_generator
+from medpriv.dpsgd.lightning.large_copies import LONG, LazyDict, LazyList, Snapshots
+from medpriv.dpsgd.lightning.lazy_copies import Muted, View, is_viewed, lazy_class, postpone
+from medpriv.dpsgd.lightning.recipes import rebuilt
+from medpriv.dpsgd.seeding import GENERATORS, seed_generator
 
 #: Values of these exact types cannot change, so they are shared.
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, object, torch.dtype, torch.device})
-# So are code and constants.
+# So are constants, and code without variables.
 _SHARED = (
-    *(type, types.ModuleType, types.CodeType, property, logging.Logger),
-    *(Enum, PurePath, np.number, np.bool_, np.dtype),
+    *(types.CodeType, types.MemberDescriptorType, logging.Logger, random.SystemRandom),
+    *(PurePath, np.number, np.bool_, np.dtype),
     *(torch.jit.ScriptFunction, torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
 )
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _COMPILED = ("_compiled_call_impl", "_compiler_ctx")
+_LOGGING_PACKAGES = (
+    *("loguru.", "structlog.", "tqdm.", "rich.console", "rich.progress"),
+    *("torch.utils.tensorboard.", "tensorboardX.", "wandb.sdk.wandb_run", "mlflow.tracking."),
+)
 
 
-class Uncopyable(MedprivError):
-    """Something that a step uses would have to be shared between patients."""
+@dataclass
+class Surroundings:
+    """What all the copies of one fit have in common."""
+
+    #: List entries with these IDs are left out.
+    hidden: Container[int] = ()
+    #: These packages count as the user's own code, wherever they are installed.
+    packages: Container[str] = ()
+    #: The IDs of the datasets that hold the patients.
+    cohort: Container[int] = ()
+    #: What loading a patient changes, as ``Cohort.changed_by_loading``.
+    changed_by_loading: Mapping[Hashable, str] = field(default_factory=dict)
+    snapshots: Snapshots = field(default_factory=Snapshots)
+    #: Also copy the globals on branches that this patient does not take.
+    every_branch: bool = False
 
 
 class Copier:
     """Makes one patient's copies. An object that is reached twice is copied once.
 
-    ``stand_ins`` replaces objects by their ID, and list entries with a ``hidden`` ID are left out.
+    ``stand_ins`` replaces objects by their ID.
     """
 
     def __init__(
-        self, seed: int, stand_ins: Mapping[int, Any] | None = None, hidden: Container[int] = ()
+        self, seed: int, around: Surroundings, stand_ins: Mapping[int, Any] | None = None
     ) -> None:
         self._copies: dict[int, Any] = dict(stand_ins or {})
-        self._hidden, self._seed = hidden, seed
+        self._around, self._seed, self._sparing = around, seed, True
+        self.hidden, self._changed = around.hidden, around.changed_by_loading
         self._seeds: random.Random | None = None
         self._originals: list[Any] = []  # Kept alive, so that no ID is used twice.
         self._holders: list[Any] = []
-        self._classes: dict[type, dict[str, Any]] = {}
+        self._readable: set[int] = set()
+        self.code = CodeCopier(self, around.packages, every_branch=around.every_branch)
         #: Each parameter that was copied, with its copy.
         self.parameters: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -72,12 +95,7 @@ class Copier:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for kind, attributes in self._classes.items():
-            for name in vars(kind).keys() - attributes.keys() - {"__slotnames__"}:
-                delattr(kind, name)
-            for name, value in attributes.items():
-                if vars(kind).get(name) is not value:
-                    setattr(kind, name, value)
+        self.code.close()
         # Copies refer to each other, and would hold their weights until a garbage collection.
         for holder in self._holders:
             vars(holder).clear()
@@ -89,46 +107,102 @@ class Copier:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
+        if id(value) in self._changed:
+            raise _from_loading(self._changed[id(value)])
         return _way_to_copy(kind)(self, value)
 
     def named(self, name: str, value: Any) -> Any:
         """Copy a value, and say where it is if that fails."""
         try:
+            if type(value) in (list, dict) and len(value) > LONG and self._sparing:
+                return self._long(name, value)
             return self(value)
         except Uncopyable as error:
             raise Uncopyable(f"{name}.{error}") from error.__cause__
+
+    def variable(self, owner: object, name: str, value: Any) -> Any:
+        """Copy what a module's globals, a closure, a function or a class holds under ``name``."""
+        if issubclass(type(value), Dataset):
+            parts = set(map(id, datasets_in(value)))
+            if not any(part in self._around.cohort for part in parts):
+                self._readable |= parts
+        return self._attribute(owner, name, value)
+
+    def batch(self, batch: Any) -> Any:
+        """A batch is read whole and only once, so nothing is gained by putting its copy off."""
+        self._sparing = False
+        try:
+            return self.named("batch", batch)
+        finally:
+            self._sparing = True
+
+    def is_shared(self, owner: object, name: str, value: Any) -> bool:
+        is_constant = type(value) in ATOMS or issubclass(type(value), _SHARED)
+        return is_constant and (id(owner), name) not in self._changed
 
     def copy_of(self, value: Any) -> Any:
         """Return the copy that was made of ``value``, if any."""
         return self._copies.get(id(value))
 
-    def _keep(self, value: Any, copy: Any) -> Any:
+    def keep(self, value: Any, copy: Any) -> Any:
         self._copies[id(value)] = copy
         self._originals.append(value)
         return copy
+
+    def _attribute(self, owner: object, name: str, value: Any) -> Any:
+        if (id(owner), name) in self._changed:
+            raise _from_loading(name)
+        return self.named(name, value)
+
+    def _long(self, name: str, value: Any) -> Any:
+        first = next(iter(value))
+        if id(value) in self._copies or id(value) in self._changed:
+            return self(value)
+        if type(value) is dict and (type(first) in ATOMS or isinstance(first, PurePath | tuple)):
+            return self.keep(value, LazyDict.of(value, lambda _, item: self.named(name, item)))
+        if type(value) is list and type(first) not in ATOMS:
+            return self.keep(value, LazyList.of(self._shown(value), partial(self.named, name)))
+        return self(value)
+
+    def _shown(self, entries: Any) -> list[Any]:
+        hidden = self.hidden
+        return [entry for entry in entries if id(entry) not in hidden] if hidden else [*entries]
 
     def _shared(self, value: Any) -> Any:
         return value
 
     def _list(self, value: list[Any]) -> Any:
-        copy = self._keep(value, [])
-        copy.extend([self(item) for item in value if id(item) not in self._hidden])
+        copy = self.keep(value, [])
+        entries = self._shown(value)
+        copy.extend(entries if ATOMS.issuperset(map(type, entries)) else map(self, entries))
         return copy
 
     def _dict(self, value: dict[Any, Any]) -> Any:
-        copy = self._keep(value, type(value)())
+        copy = self.keep(value, type(value)())
         for key, item in value.items():
             copy[self(key)] = self.named(key, item) if type(key) is str else self(item)
         return copy
 
     def _collection(self, value: Any) -> Any:
-        copy = type(value)(map(self, value))
-        return self._copies.get(id(value)) or self._keep(value, copy)
+        copy = type(value)(value if ATOMS.issuperset(map(type, value)) else map(self, value))
+        return self._copies.get(id(value)) or self.keep(value, copy)
 
     def _array(self, value: Any) -> Any:
         if value.dtype.hasobject or type(value) not in (np.ndarray, np.memmap):
-            return self._rebuilt(value)
-        return self._keep(value, np.array(value)) if value.flags.writeable else value
+            return rebuilt(self, value)
+        if not value.flags.writeable:
+            return value
+        if self._sparing and self._around.snapshots.takes(value, value.nbytes):
+            return self.keep(value, self._around.snapshots.copy(value, value))
+        return self.keep(value, np.array(value))
+
+    def _values(self, value: torch.Tensor) -> torch.Tensor:
+        snapshots = self._around.snapshots
+        is_table = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+        if is_table and self._sparing and snapshots.takes(value, value.nbytes):
+            with suppress(TypeError, RuntimeError):  # NumPy lacks its type, or it is being trained.
+                return torch.from_numpy(snapshots.copy(value, value.numpy()))
+        return value.detach().clone()
 
     def _tensor(self, value: torch.Tensor) -> Any:
         if nn.parameter.is_lazy(value):
@@ -138,10 +212,10 @@ class Copier:
             )
         if value.grad_fn and isinstance(base := value._base, nn.Parameter):  # A tied weight.
             offset = int(value.storage_offset()) - int(base.storage_offset())
-            return self._keep(value, self(base).as_strided(value.shape, value.stride(), offset))
+            return self.keep(value, self(base).as_strided(value.shape, value.stride(), offset))
         # The copy has no hooks, so those on a real parameter see only noisy gradients.
         with torch._C.DisableTorchFunctionSubclass():
-            copy = value.detach().clone()
+            copy = self._values(value)
             if type(value) is not torch.Tensor:
                 copy = copy.as_subclass(type(value))
             copy.requires_grad_(value.requires_grad)
@@ -151,7 +225,7 @@ class Copier:
 
     def _module(self, value: nn.Module) -> Any:
         if "_orig_mod" in value._modules:  # Compiled code is tied to the real network.
-            return self._keep(value, self(value._orig_mod))
+            return self.keep(value, self(value._orig_mod))
         self._holders.append(copy := object.__new__(type(value)))
         return self._with_attributes(value, copy)
 
@@ -160,7 +234,7 @@ class Copier:
             copy = deepcopy(value)
         for real, own in zip(value.parameters(), copy.parameters(), strict=True):
             self.parameters.append((real, own.requires_grad_(real.requires_grad)))
-        return self._keep(value, copy)
+        return self.keep(value, copy)
 
     def _lazily(self, value: Any) -> Any:
         """These may hold a whole cohort, so an attribute is copied when it is first read."""
@@ -176,8 +250,8 @@ class Copier:
         return self._with_attributes(value, copy, later)
 
     def _with_attributes(self, value: Any, copy: Any, skipped: Container[str] = ()) -> Any:
-        self._keep(value, copy)
-        self._isolate_classes(type(copy))
+        self.keep(value, copy)
+        self.code.isolate(type(copy))
         attributes = vars(copy)
         for name, item in vars(value).items():
             if type(item) in ATOMS:
@@ -188,42 +262,18 @@ class Copier:
                 attributes[name] = self(item) if name == "_modules" else self.named(name, item)
         return copy
 
-    def _isolate_classes(self, kind: type) -> None:
-        """Classes are shared, so their data is swapped for copies until the step has ended."""
-        for base in _users_classes(kind):
-            if base not in self._classes:
-                self._classes[base] = dict(vars(base))
-                for name, value in self._classes[base].items():
-                    if not (name.startswith("__") or hasattr(type(value), "__get__")):
-                        with suppress(Uncopyable):  # It stays a global variable.
-                            if (copy := self(value)) is not value:
-                                setattr(base, name, copy)
+    def _member(self, value: Enum) -> Any:
+        self.code.isolate(type(value))
+        return value
 
-    def _function(self, value: Any) -> Any:
-        if original := vars(value).get("_torchdynamo_orig_callable"):
-            return self(original)
-        # A function that can be imported is a global, and code may compare with it.
-        home = sys.modules.get(value.__module__)
-        path = value.__qualname__.split(".")
-        if reduce(lambda at, name: getattr(at, name, None), path, home) is value:
-            return value
-        cells = tuple(self._copies.get(id(c)) or types.CellType() for c in value.__closure__ or ())
-        copy = types.FunctionType(value.__code__, value.__globals__, value.__name__, None, cells)
-        self._with_attributes(value, copy)
-        copy.__defaults__ = self(value.__defaults__)
-        copy.__kwdefaults__ = self(value.__kwdefaults__)
-        named = zip(value.__code__.co_freevars, value.__closure__ or (), cells, strict=True)
-        new = [(n, c, self._keep(c, own)) for n, c, own in named if id(c) not in self._copies]
-        for name, cell, own in new:
-            if cell != types.CellType():
-                own.cell_contents = self.named(name, cell.cell_contents)
-        return copy
+    def _property(self, value: property) -> Any:
+        return self.keep(value, type(value)(*map(self, (value.fget, value.fset, value.fdel))))
+
+    def _decorated(self, value: Any) -> Any:
+        return self.keep(value, type(value)(self(value.__func__)))
 
     def _method(self, value: types.MethodType) -> Any:
         return types.MethodType(self(value.__func__), self(value.__self__))
-
-    def _cached_function(self, value: Any) -> Any:
-        return self._keep(value, lru_cache(**value.cache_parameters())(self(value.__wrapped__)))
 
     def _reference(self, value: weakref.ref[Any]) -> Any:
         return value if (target := value()) is None else type(value)(self(target))
@@ -232,12 +282,14 @@ class Copier:
         return self(value.__repr__.__self__)
 
     def _view(self, value: Any) -> Any:
-        self._holders.append(view := View(value, self.named))
-        return self._keep(value, view)
+        self.code.isolate(type(value))
+        copy, is_readable = partial(self._attribute, value), id(value) in self._readable
+        self._holders.append(view := View(value, copy, is_readable=is_readable))
+        return self.keep(value, view)
 
     def _metric(self, value: Cumulative) -> Any:
         """With its hidden entries gone, a metric must count again, and may be empty."""
-        copy = self._rebuilt(value)
+        copy = rebuilt(self, value)
         rows = copy._buffers
         Cumulative.reset(copy)
         copy._buffers = rows if rows and any(rows) else None
@@ -246,46 +298,24 @@ class Copier:
     def _logger(self, value: Logger) -> Any:
         return DummyLogger()
 
+    def _muted(self, value: Any) -> Any:
+        return Muted()
+
     def _lock(self, value: Any) -> Any:
-        return self._keep(value, threading.RLock())
+        return self.keep(value, threading.RLock())
 
     def _generator(self, value: Any) -> Any:
         """Unseeded, every patient's copy would draw the same numbers at every step."""
         self._seeds = self._seeds or random.Random(f"copies {self._seed}")
-        seed_generator(copy := self._rebuilt(value), self._seeds.getrandbits(32))
+        seed_generator(copy := rebuilt(self, value), self._seeds.getrandbits(32))
         return copy
 
-    def _rebuilt(self, value: Any) -> Any:
-        """Follow the recipe that pickle would use, with copies of its ingredients."""
-        try:
-            special = copyreg.dispatch_table.get(type(value))
-            recipe: Any = special(value) if special else value.__reduce_ex__(4)
-        except Exception as error:
-            raise Uncopyable(f"<{type(value).__name__}>") from error
-        if isinstance(recipe, str):  # The name of a global, such as a built-in function.
-            return value
-        make, arguments, *optional = recipe
-        state, items, pairs = (*optional, None, None, None)[:3]
-        copy = self._keep(value, make(*map(self, arguments)))
-        if copy is value:
-            return value
-        self._isolate_classes(type(value))
-        if getattr(value, "__dict__", None) is value:  # A dict whose keys are its attributes.
-            copy.__dict__ = copy
-        elif state is not None and hasattr(type(copy), "__setstate__"):
-            copy.__setstate__(self(state))
-        elif state is not None:
-            attributes, slots = self(state) if type(state) is tuple else (self(state), {})
-            if attributes:
-                vars(copy).update(attributes)
-            for name, item in slots.items():
-                object.__setattr__(copy, name, item)
-        for item in items or ():
-            if id(item) not in self._hidden:
-                copy.append(self(item))
-        for key, item in pairs or ():
-            copy[self(key)] = self(item)
-        return copy
+
+def _from_loading(name: str) -> MedprivError:
+    return MedprivError(
+        f"training_step reads {name}, which changes as the dataset loads patients, so one patient "
+        "could affect another. Return the value with each item, and read it from the batch."
+    )
 
 
 _EXACT_TYPES: dict[type, Callable[[Copier, Any], Any]] = {
@@ -294,12 +324,18 @@ _EXACT_TYPES: dict[type, Callable[[Copier, Any], Any]] = {
     **dict.fromkeys([tuple, set, frozenset], Copier._collection),
     **dict.fromkeys(weakref.ProxyTypes, Copier._proxy),
     **dict.fromkeys([type(threading.Lock()), type(threading.RLock())], Copier._lock),
-    types.FunctionType: Copier._function,
+    **dict.fromkeys([staticmethod, classmethod], Copier._decorated),
+    types.FunctionType: lambda copier, value: copier.code.function(value),
     types.MethodType: Copier._method,
-    type(lru_cache(print)): Copier._cached_function,
+    CACHED_FUNCTION: lambda copier, value: copier.code.cached_function(value),
+    types.MappingProxyType: lambda copier, value: types.MappingProxyType(copier(dict(value))),
 }
 _FAMILIES: list[tuple[Any, Callable[[Copier, Any], Any]]] = [
     (_SHARED, Copier._shared),
+    (type, lambda copier, value: copier.code.isolate(value)),
+    (types.ModuleType, lambda copier, value: copier.code.module(value)),
+    (Enum, Copier._member),
+    (property, Copier._property),
     (torch.Tensor, Copier._tensor),
     (np.ndarray, Copier._array),
     (torch.jit.ScriptModule, Copier._script),
@@ -315,10 +351,7 @@ _FAMILIES: list[tuple[Any, Callable[[Copier, Any], Any]]] = [
 @cache
 def _way_to_copy(kind: type) -> Callable[[Copier, Any], Any]:
     ways = (way for family, way in _FAMILIES if issubclass(kind, family))
-    other = Copier._view if is_viewed(kind) else Copier._rebuilt
+    if kind.__module__.startswith(_LOGGING_PACKAGES):
+        return Copier._muted
+    other = Copier._view if is_viewed(kind) else rebuilt
     return _EXACT_TYPES.get(kind) or next(ways, other)
-
-
-@cache
-def _users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if is_users(base.__module__)]

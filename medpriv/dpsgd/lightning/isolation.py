@@ -6,7 +6,7 @@ handed its own part of the output. A step that uses the network otherwise is com
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import compress
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from monai.data import MetaTensor
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.gradients import FlatLayout, Objective, plain
 from medpriv.dpsgd.known_networks import batch_axes, find_known_network
-from medpriv.dpsgd.lightning.copies import ATOMS, Copier
+from medpriv.dpsgd.lightning.copies import ATOMS, Copier, Surroundings
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.lots import Patient
 
@@ -33,8 +33,9 @@ class IsolatedObjective(Objective):
         self._real = find_known_network(pipeline.module, layout.parameters) if fast else None
         self.network = None
         if self._real is not None:
-            copier = Copier(seed=0)
-            self.network = copier(self._real)
+            copier = Copier(0, Surroundings())
+            with closing(copier.code):  # The network outlasts this, and runs none of their code.
+                self.network = copier(self._real)
             for real, copy in copier.parameters:
                 copy.requires_grad_(id(real) in self._positions)
             self.network_parameters = [copier.copy_of(p) for p in layout.parameters]
@@ -118,8 +119,8 @@ class IsolatedObjective(Objective):
             seen.add(node)
             if id(getattr(node, "variable", None)) in self._positions:
                 raise MedprivError(
-                    "training_step reaches the module's parameters through a global variable, so "
-                    "they cannot be kept apart from the patients. Reach the network through self."
+                    "training_step reaches the module's parameters through a library's variable, "
+                    "so they cannot be kept from the patients. Reach the network through self."
                 )
             pending += [following for following, _ in node.next_functions]
 

@@ -1,8 +1,8 @@
 """Copies of large objects, whose attributes are copied only when a step reads them."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, cached_property
+from typing import Any, Self
 
 import torch
 from lightning import Callback
@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, Dataset
 
 from medpriv._errors import MedprivError
+from medpriv.dpsgd.seeding import is_users
 
 #: Copies an attribute, given its name and its real value.
 CopyAttribute = Callable[[str, Any], Any]
@@ -48,11 +49,21 @@ def is_viewed(kind: type) -> bool:
     return issubclass(kind, _VIEWED) or kind.__module__.startswith(_VIEWED_PACKAGES)
 
 
+class Muted:
+    """Stands for a logger, a progress bar or the like, and passes nothing on."""
+
+    def __getattr__(self, name: str) -> Self:
+        return self
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Self:
+        return self
+
+
 class View:
     """Stands for the Trainer, a dataset or the like. What is written to it stays in the view."""
 
-    def __init__(self, real: Any, copy: CopyAttribute) -> None:
-        self.__real, self.__copy = real, copy
+    def __init__(self, real: Any, copy: CopyAttribute, *, is_readable: bool) -> None:
+        self.__real, self.__copy, self.__is_readable = real, copy, is_readable
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_View__"):  # The step has ended.
@@ -62,6 +73,11 @@ class View:
                 f"training_step calls {name}, which would mix the patients of several processes. "
                 "Compute the loss from the batch alone."
             )
+        home = next((base for base in type(self.__real).__mro__ if name in vars(base)), object)
+        own = getattr(home, name, None) if is_users(home.__module__) else None
+        # The user's own property may keep something, so it runs on the view.
+        if isinstance(own, property | cached_property) and name not in vars(self.__real):
+            return own.__get__(self)
         vars(self)[name] = self.__copy(name, getattr(self.__real, name))
         return vars(self)[name]
 
@@ -78,7 +94,9 @@ class View:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return type(self.__real).__call__(self, *arguments, **keywords)
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: Any) -> Any:
+        if self.__is_readable:
+            return type(self.__real).__getitem__(self, index)
         raise MedprivError(
             f"training_step reads from a {type(self.__real).__name__}, which could mix patients. "
             "Compute the loss from the batch alone, and add public data in the dataset."

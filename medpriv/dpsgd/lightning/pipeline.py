@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from medpriv._errors import MedprivError
+from medpriv.dpsgd.cohort import Cohort, datasets_in
 from medpriv.dpsgd.lightning.blanks import BLANKS
-from medpriv.dpsgd.lightning.copies import Copier, Uncopyable
-from medpriv.dpsgd.seeding import find_generators, reseed
+from medpriv.dpsgd.lightning.code_copies import Uncopyable
+from medpriv.dpsgd.lightning.copies import Copier, Surroundings
+from medpriv.dpsgd.own_code import package
+from medpriv.dpsgd.seeding import find_generators, is_users, reseed
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -22,17 +26,26 @@ class Pipeline:
 
     def __init__(self, trainer: Trainer, module: LightningModule, muted: set[str]) -> None:
         """The names of the metrics that a step tries to log are added to ``muted``."""
-        self.module, self._trainer, self._muted = module, trainer, muted
+        self.module, self.trainer, self._muted = module, trainer, muted
         data = vars(trainer).get("datamodule")
         self._owners = [data if is_overridden(hook, data) else module for hook in _BATCH_HOOKS]
         self._takes_index = len(inspect.signature(module.training_step).parameters) > 1
-        # Global generators that the code names cannot be copied, so they are reseeded.
+        # A library's global generators are not copied, so they are reseeded.
         self._generators = find_generators([module, *self._owners])
+        bases = (base for owner in (module, *self._owners) for base in type(owner).__mro__)
+        homes = {base.__module__ for base in bases if issubclass(base, DataHooks)}
+        packages = {package(home) for home in homes if is_users(home)}
+        self.around = Surroundings(BLANKS, packages)
         self.batch_index = 0
+
+    def keep_from(self, cohort: Cohort) -> None:
+        """Let no step read the patients' dataset, or what loading them leaves behind."""
+        self.around.cohort = set(map(id, datasets_in(cohort.loader.dataset)))
+        self.around.changed_by_loading = cohort.changed_by_loading
 
     def optimized(self) -> list[torch.Tensor]:
         """Return the weights that the optimizer holds now. Others would waste the clip norm."""
-        groups = (group for each in self._trainer.optimizers for group in each.param_groups)
+        groups = (group for each in self.trainer.optimizers for group in each.param_groups)
         held = {id(weight): weight for group in groups for weight in group["params"]}
         own = [held.pop(id(weight)) for weight in self.module.parameters() if id(weight) in held]
         if not any(weight.requires_grad for weight in own):
@@ -49,20 +62,20 @@ class Pipeline:
     def copies(self, seed: int, stand_ins: Mapping[int, Any] | None = None) -> Iterator[Copier]:
         self.reseed(seed)
         muted = {id(vars(self.module)["log"]): lambda name, *_, **__: self._muted.add(name)}
-        copier = Copier(seed, {**muted, **(stand_ins or {})}, BLANKS)
+        copier = Copier(seed, self.around, {**muted, **(stand_ins or {})})
         try:
             with copier, torch.enable_grad():
                 yield copier
         except Uncopyable as error:
             raise MedprivError(
-                f"DifferentialPrivacy runs each patient's step on a copy of the module, but "
-                f"{error} cannot be copied. Keep it out of training_step, the batch hooks and the "
-                "layers."
+                f"DifferentialPrivacy runs each patient's step on copies of the module and of the "
+                f"global variables that it uses, but {error} cannot be copied. Keep it out of "
+                "training_step, the batch hooks and the layers."
             ) from error
 
     def losses(self, copier: Copier, batches: list[Any]) -> Iterator[torch.Tensor]:
         """Yield the parts of a patient's mean loss over their batches."""
-        module, precision = copier.named("self", self.module), self._trainer.precision_plugin
+        module, precision = copier.named("self", self.module), self.trainer.precision_plugin
         before, transfer, after = (
             getattr(copier.named("datamodule", owner), hook)
             for owner, hook in zip(self._owners, _BATCH_HOOKS, strict=True)
@@ -70,7 +83,7 @@ class Pipeline:
         index = (self.batch_index,) if self._takes_index else ()
         for batch in batches:
             # The batch is copied too: it may share objects with the dataset or other patients.
-            batch = before(precision.convert_input(copier.named("batch", batch)), 0)
+            batch = before(precision.convert_input(copier.batch(batch)), 0)
             batch = after(transfer(batch, self.module.device, 0), 0)
             with precision.train_step_context():
                 output = module.training_step(batch, *index)

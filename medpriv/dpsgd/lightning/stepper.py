@@ -12,6 +12,7 @@ from medpriv.dpsgd.gradients import FlatLayout, Objective
 from medpriv.dpsgd.lightning.blanks import Blanks, made_up
 from medpriv.dpsgd.lightning.isolation import IsolatedObjective
 from medpriv.dpsgd.lightning.pipeline import Pipeline
+from medpriv.dpsgd.patching import patched
 from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.seeding import global_streams_kept
 
@@ -45,6 +46,7 @@ class IsolatedStepper(Stepper):
     def __init__(self, run: PrivateRun, pipeline: Pipeline, *, fast: bool) -> None:
         self._pipeline, self._blanks = pipeline, Blanks(pipeline.module)
         self._follow = partial(IsolatedObjective, pipeline, fast=fast)
+        pipeline.keep_from(run.lots.cohort)
         self._made_up: list[Any] | None = None
         super().__init__(run, self._follow(FlatLayout(pipeline.optimized())))
 
@@ -52,6 +54,7 @@ class IsolatedStepper(Stepper):
         pipeline, layout = self._pipeline, FlatLayout(self._pipeline.optimized())
         if [*map(id, layout.parameters)] == [*map(id, self.objective.layout.parameters)]:
             layout = self.objective.layout  # It keeps its memory.
+        pipeline.around.snapshots.expire()
         pipeline.batch_index, self.objective = batch_index, self._follow(layout)
         with global_streams_kept(layout.device):
             if is_first := self._made_up is None:
@@ -69,8 +72,8 @@ class IsolatedStepper(Stepper):
                 self._pipeline.reseed(afterwards)  # No generator may recall the last patient.
         if _versions(module) != before:
             raise MedprivError(
-                "training_step changed the real module through a global variable, so it now holds "
-                "private data without noise. Discard it, and reach the network through self."
+                "training_step changed the real module through a library's variable, so it now "
+                "holds private data without noise. Discard it, and reach the network through self."
             )
         self._blanks.add()
 
@@ -81,9 +84,10 @@ class IsolatedStepper(Stepper):
         otherwise be found after a charge, at a step that tells which lots were empty.
         """
         layout = self.objective.layout
-        for patient in self.run.lots.everyone():
-            if self._follow(layout).alone(patient).rows.any():
-                break
+        with patched(self._pipeline.around, "every_branch", True):
+            for patient in self.run.lots.everyone():
+                if self._follow(layout).alone(patient).rows.any():
+                    break
         batches = next(self.run.lots.everyone(most_items=1)).batches
         self._made_up = []
         with suppress(ValueError, TypeError):  # Not every kind of batch can be imitated.

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 import random
 import signal
 import threading
@@ -21,8 +22,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from medpriv import MedprivError
 from tests.dpsgd.support import Follower, followed, nothing_was_charged, privacy, trainer
-
-SEEN = []  # A global, so that it outlives the copies.
 
 
 class Slotted:
@@ -205,16 +204,16 @@ def test_what_cannot_be_copied_is_refused_only_if_a_step_uses_it(held):
     assert followed(idle, torch.eye(12)).tolist() == pytest.approx([1] * 12)
 
 
-def test_a_step_that_goes_round_its_copy_is_refused():
+def test_a_step_that_goes_round_its_copy_is_refused(monkeypatch):
     class Roundabout(Follower):
         def training_step(self, batch, index):
-            return -(batch * real.weight).sum()
+            return -(batch * logging.root.real.weight).sum()
 
-    (real := Roundabout()).weight.register_hook(SEEN.append)
-    SEEN.clear()
+    monkeypatch.setattr(logging.root, "real", real := Roundabout(), raising=False)
+    real.weight.register_hook((seen := []).append)
     with pytest.raises(MedprivError, match="through self"):
         followed(real, torch.eye(12))
-    assert nothing_was_charged() and not SEEN
+    assert nothing_was_charged() and not seen
 
 
 def test_a_step_cannot_read_another_patients_item():
