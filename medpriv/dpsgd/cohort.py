@@ -36,6 +36,8 @@ class Cohort:
     #: The names of what loading changes in this process, by its ID or by its owner's ID and name.
     #: ``check_items`` fills it.
     changed_by_loading: dict[Hashable, str] = field(default_factory=dict)
+    #: Keeps those objects alive, so that no others get their IDs.
+    watched: list[object] = field(default_factory=list)
 
 
 def find_cohort(loader: object, given: PatientIds | None) -> Cohort:

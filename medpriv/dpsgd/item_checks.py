@@ -8,10 +8,14 @@ loaded under a few seeds, once forwards and once backwards, and three things mus
 3. No two patients read one entry of a list that has an entry for each patient or item. A dataset
    that only sometimes draws another case fails this.
 
+A memory may be written for a rare patient only. So if the user's code has anywhere to keep one,
+every item is loaded once, and those that wrote last are tried too.
+
 ``CaseOrder`` then watches that the items keep their places during the fit.
 """
 
 import hashlib
+import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sized
@@ -27,7 +31,8 @@ from torch.utils.data import Dataset
 
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.cohort import Cohort
-from medpriv.dpsgd.loading import Source, load
+from medpriv.dpsgd.loading import Source, load, loads_in_workers
+from medpriv.dpsgd.memories import Memories
 from medpriv.dpsgd.patching import patched
 from medpriv.dpsgd.seeding import global_streams_kept, is_users
 
@@ -68,17 +73,20 @@ def check_items(cohort: Cohort) -> None:
     chosen = np.linspace(0, count - 1, min(count, _PATIENTS)).round().astype(int)
     indices = [cohort.patients[patient][0] for patient in chosen]
     repeated = [*indices[: _REPEATED_PATIENTS - 1], indices[-1]]
-    rounds = [indices, *(repeated for _ in range(1, _SEEDS))]
     with global_streams_kept():
+        rounds = [_with_writers(cohort, indices), *(repeated for _ in range(1, _SEEDS))]
         work = partial(_try_both_ways, count)
-        ((forwards, backwards),) = load(cohort.loader, work, [rounds], one_process=True)
+        ((forwards, backwards, changed),) = load(cohort.loader, work, [rounds], one_process=True)
+    if not loads_in_workers(cohort.loader):
+        cohort.changed_by_loading.update(changed)
     name = type(cohort.loader.dataset).__name__
     if any(not forwards[trial].equals(backwards[trial]) for trial in forwards):
+        kept = f"Loading changes {', '.join(sorted({*changed.values()}))}. " if changed else ""
         raise MedprivError(
             f"{name} gave different items for the same index and the same random seed, so an item "
             "may belong to another patient or depend on who was loaded before. "
-            f"{_REMEDY} Draw random numbers from NumPy, torch or the random module, and do not "
-            "change stored scans in place (for CacheDataset, keep copy_cache=True)."
+            f"{kept}{_REMEDY} Draw random numbers from NumPy, torch or the random module, and do "
+            "not change stored scans in place (for CacheDataset, keep copy_cache=True)."
         )
     readers, by_seed = defaultdict(set), defaultdict(set)
     for (index, seed), outcome in forwards.items():
@@ -95,6 +103,33 @@ def check_items(cohort: Cohort) -> None:
             f"{name} reads other cases than the one at the index it is given, so one patient "
             f"could count several times in a step. {_REMEDY}"
         )
+
+
+def _with_writers(cohort: Cohort, indices: list[int]) -> list[int]:
+    """Add, for each of the user's variables that loading changes, the item that did so last."""
+    loader = cohort.loader
+    cohort.watched.append(memories := Memories([loader.dataset, loader.collate_fn]))
+    if not memories:
+        return indices
+    owners = {index: at for at, items in enumerate(cohort.patients) for index in items}
+    writers: dict[tuple[int, str], int] = {}
+    for index, (process, names) in zip(owners, load(loader, _Writes(), owners), strict=True):
+        writers |= {(process, name): index for name in names}
+    memories.put_back()
+    # Items of one patient may read the same case, so each patient is tried with one.
+    return sorted({owners[index]: index for index in (*indices, *writers.values())}.values())
+
+
+class _Writes:
+    """Loads an item, and names the variables that this changed in its process."""
+
+    _memories: Memories | None = None
+
+    def __call__(self, source: Source, index: int) -> tuple[int, list[str]]:
+        if self._memories is None:
+            self._memories = Memories([source.dataset, source.collate])
+        source.batches(source.items([index], seed=0))
+        return os.getpid(), list(self._memories.changes().values())
 
 
 def cohort_digest(cohort: Cohort) -> bytes:
@@ -139,19 +174,27 @@ def _numbers(value: Any) -> Iterator[torch.Tensor]:
 
 def _try_both_ways(
     patients: int, source: Source, rounds: list[list[int]]
-) -> list[dict[_Trial, _Outcome]]:
+) -> tuple[dict[_Trial, _Outcome], dict[_Trial, _Outcome], dict[Hashable, str]]:
+    """Also return what loading changed. The first item may set things up, and does not count."""
     parts = list(_dataset_parts([source.dataset, source.collate], set()))
     fresh = [(vars(part), dict(vars(part))) for part in parts if is_users(type(part).__module__)]
     sizes = {patients, *(len(part) for part in parts if _is_sized_dataset(part))}
-    outcomes = []
+    memories = Memories([source.dataset, source.collate])
+    changed: dict[Hashable, str] = {}
+    outcomes: list[dict[_Trial, _Outcome]] = []
     for direction in (1, -1):
         # Start again from the first state, or a memory of the first case would go unnoticed.
         for attributes, before in fresh:
             attributes.update(before)
+        memories.put_back()
         source.forget_generators()
         trials = [(i, seed) for seed, indices in enumerate(rounds) for i in indices[::direction]]
-        outcomes.append({trial: _try(source, *trial, parts, sizes) for trial in trials})
-    return outcomes
+        outcomes.append({})
+        for at, trial in enumerate(trials):
+            outcomes[-1][trial] = _try(source, *trial, parts, sizes)
+            if (changes := memories.changes()) and at:
+                changed |= changes
+    return outcomes[0], outcomes[1], changed
 
 
 def _try(source: Source, index: int, seed: int, parts: list[Any], sizes: set[int]) -> _Outcome:

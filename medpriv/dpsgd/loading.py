@@ -59,8 +59,7 @@ def load(
     """Do the work where ``loader`` would read its dataset, which may open its files only there."""
     options: dict[str, Any] = {}
     start = loader.worker_init_fn
-    # Threads would race to reseed the generators that they share.
-    if not isinstance(loader, ThreadDataLoader):
+    if not isinstance(loader, ThreadDataLoader):  # Threads would race to reseed their generators.
         options = {
             "num_workers": min(loader.num_workers, 1) if one_process else loader.num_workers,
             "pin_memory": loader.pin_memory,
@@ -71,6 +70,10 @@ def load(
         }
     worker = _Worker(Source(loader), work)
     return iter(DataLoader(worker, None, sampler=orders, collate_fn=_unchanged, **options))
+
+
+def loads_in_workers(loader: DataLoader[Any]) -> bool:
+    return loader.num_workers > 0 and not isinstance(loader, ThreadDataLoader)
 
 
 class _Worker(Dataset[Any]):

@@ -21,7 +21,7 @@ from monai.transforms import Randomizable
 from medpriv.privacy.randomness import Randomness
 
 GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
-_OPAQUE = (str, bytes, int, float, np.ndarray, torch.Tensor, Randomness, logging.Logger)
+OPAQUE = (str, bytes, int, float, np.ndarray, torch.Tensor, Randomness, logging.Logger)
 _LONG = 64  # A longer collection holds records, not transforms.
 _CPU = torch.device("cpu")
 _TRAINER = "lightning.pytorch.trainer"  # It leads to everything, and is no part of a step.
@@ -38,18 +38,19 @@ def find_generators(root: object, *, thorough: bool = True) -> list[Any]:
     found, seen, pending = [], {}, [root, Randomizable.R]
     while pending:
         item = pending.pop()
-        if isinstance(item, _OPAQUE) or id(item) in seen:
+        if isinstance(item, OPAQUE) or id(item) in seen:
             continue
         seen[id(item)] = item
         is_long = isinstance(item, list | tuple | dict) and len(item) > _LONG
         if isinstance(item, GENERATORS):
             found.append(item)
         elif thorough or not (is_long or isinstance(item, type | types.FunctionType)):
-            pending.extend(_reachable(item))
+            pending.extend(reachable(item))
     return found
 
 
-def _reachable(item: Any) -> Iterable[Any]:
+def reachable(item: Any) -> Iterable[Any]:
+    """Return what an object holds, or what the user's code in it names."""
     if isinstance(item, dict):
         return *item.values(), *_attributes(item)
     if isinstance(item, list | tuple | set | frozenset | deque):
