@@ -9,7 +9,8 @@ loaded under a few seeds, once forwards and once backwards, and three things mus
    that only sometimes draws another case fails this.
 
 A memory may be written for a rare patient only. So if the user's code has anywhere to keep one,
-every item is loaded once, and those that wrote last are tried too.
+every item is loaded once. The first items must then be unchanged, and those that wrote last are
+tried too.
 
 ``CaseOrder`` then watches that the items keep their places during the fit.
 """
@@ -18,7 +19,7 @@ import hashlib
 import os
 import random
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
 from functools import partial
 from numbers import Number
@@ -59,7 +60,7 @@ class _Outcome(NamedTuple):
     """A sketch of the numbers that a trial loaded, and the list entries that it read."""
 
     sketch: torch.Tensor
-    read: frozenset[_Entry]
+    read: frozenset[_Entry] = frozenset()
 
     def equals(self, other: "_Outcome") -> bool:
         """Allow for round-off, as when a scan in memory is normalised again in place."""
@@ -81,13 +82,7 @@ def check_items(cohort: Cohort) -> None:
         cohort.changed_by_loading.update(changed)
     name = type(cohort.loader.dataset).__name__
     if any(not forwards[trial].equals(backwards[trial]) for trial in forwards):
-        kept = f"Loading changes {', '.join(sorted({*changed.values()}))}. " if changed else ""
-        raise MedprivError(
-            f"{name} gave different items for the same index and the same random seed, so an item "
-            "may belong to another patient or depend on who was loaded before. "
-            f"{kept}{_REMEDY} Draw random numbers from NumPy, torch or the random module, and do "
-            "not change stored scans in place (for CacheDataset, keep copy_cache=True)."
-        )
+        raise _remembering(cohort, changed.values())
     readers, by_seed = defaultdict(set), defaultdict(set)
     for (index, seed), outcome in forwards.items():
         by_seed[seed].add(outcome.sketch.numpy().tobytes())
@@ -113,23 +108,50 @@ def _with_writers(cohort: Cohort, indices: list[int]) -> list[int]:
         return indices
     owners = {index: at for at, items in enumerate(cohort.patients) for index in items}
     writers: dict[tuple[int, str], int] = {}
-    for index, (process, names) in zip(owners, load(loader, _Writes(), owners), strict=True):
-        writers |= {(process, name): index for name in names}
+    # Workers take orders in turn, so each gets one of the last.
+    orders = [*owners, *[None] * max(1, loader.num_workers)]
+    for index, (process, names, same) in zip(orders, load(loader, _Writes(), orders), strict=True):
+        if not same:
+            raise _remembering(cohort, (name for _, name in writers))
+        if index is not None:
+            writers |= {(process, name): index for name in names}
     memories.put_back()
     # Items of one patient may read the same case, so each patient is tried with one.
     return sorted({owners[index]: index for index in (*indices, *writers.values())}.values())
 
 
 class _Writes:
-    """Loads an item, and names the variables that this changed in its process."""
+    """Loads an item, and names the variables that this changed in its process.
 
-    _memories: Memories | None = None
+    Without an index, it tells whether its first items are still as they were.
+    """
 
-    def __call__(self, source: Source, index: int) -> tuple[int, list[str]]:
+    def __init__(self) -> None:
+        self._memories: Memories | None = None
+        self._first: dict[int, _Outcome] = {}
+
+    def __call__(self, source: Source, index: int | None) -> tuple[int, list[str], bool]:
         if self._memories is None:
             self._memories = Memories([source.dataset, source.collate])
-        source.batches(source.items([index], seed=0))
-        return os.getpid(), list(self._memories.changes().values())
+        same = True
+        if index is None:
+            same = all(was.equals(_Outcome(_sketch(source, i))) for i, was in self._first.items())
+        elif len(self._first) < _REPEATED_PATIENTS:
+            self._first[index] = _Outcome(_sketch(source, index))
+        else:
+            source.batches(source.items([index], seed=0))
+        return os.getpid(), list(self._memories.changes().values()), same
+
+
+def _remembering(cohort: Cohort, changed: Iterable[str]) -> MedprivError:
+    names = ", ".join(sorted(set(changed)))
+    return MedprivError(
+        f"{type(cohort.loader.dataset).__name__} gave different items for the same index and the "
+        "same random seed, so an item may belong to another patient or depend on who was loaded "
+        f"before. {f'Loading changes {names}. ' if names else ''}{_REMEDY} Draw random numbers "
+        "from NumPy, torch or the random module, and do not change stored scans in place (for "
+        "CacheDataset, keep copy_cache=True)."
+    )
 
 
 def cohort_digest(cohort: Cohort) -> bytes:
@@ -205,7 +227,7 @@ def _try(source: Source, index: int, seed: int, parts: list[Any], sizes: set[int
                 if _lists_cases(value, sizes):
                     watchers.enter_context(patched(part, name, _Watcher(value, read)))
         return _Outcome(_sketch(source, index, seed), frozenset(read))
-    return _Outcome(_sketch(source, index, seed), frozenset())
+    return _Outcome(_sketch(source, index, seed))
 
 
 def _dataset_parts(values: Any, seen: set[int]) -> Iterator[Any]:
