@@ -11,6 +11,7 @@ from medpriv._errors import MedprivError
 from medpriv.dpsgd.gradients import FlatLayout, Objective
 from medpriv.dpsgd.lightning.blanks import Blanks, made_up
 from medpriv.dpsgd.lightning.isolation import IsolatedObjective
+from medpriv.dpsgd.lightning.learning_rates import check_schedules
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.patching import patched
 from medpriv.dpsgd.run import PrivateRun
@@ -58,6 +59,7 @@ class IsolatedStepper(Stepper):
         pipeline.batch_index, self.objective = batch_index, self._follow(layout)
         with global_streams_kept(layout.device):
             if is_first := self._made_up is None:
+                self._check_schedules()
                 self._rehearse()
             if is_first or batch_index == 0:
                 self._learn_blanks()
@@ -76,6 +78,12 @@ class IsolatedStepper(Stepper):
                 "holds private data without noise. Discard it, and reach the network through self."
             )
         self._blanks.add()
+
+    def _check_schedules(self) -> None:
+        trainer: Any = self._pipeline.trainer
+        loader, was_asked = self.run.lots.cohort.loader, trainer.train_dataloader.was_asked
+        with self._pipeline.copies(seed=0) as copier:
+            check_schedules(trainer, loader, copier, was_asked=was_asked)
 
     def _rehearse(self) -> None:
         """Run patients until one has a gradient, and discard it.

@@ -45,8 +45,10 @@ class Step:
 class _Epoch:
     """Stands for the user's loader. Hooks can read its settings, but get no batch from it."""
 
-    def __init__(self, steps: int, loader: DataLoader[Any]) -> None:
+    def __init__(self, steps: int, loader: DataLoader[Any], *, was_asked: bool) -> None:
         self._steps, self._loader = steps, loader
+        #: It was made before the optimizers were, so its length may have sized a schedule.
+        self.was_asked = was_asked
 
     def __getattr__(self, name: str) -> Any:
         # Lightning would save the state of a loader that offers one.
@@ -83,7 +85,10 @@ class Takeover:
         self.their_loader = source.dataloader
         trainer.fit_loop._combined_loader = None  # Drop a loader that was set up before us.
         self._patches = ExitStack()
-        self._patch(source, "dataloader", lambda: _Epoch(*epoch()))
+        earlier = trainer.optimizers
+        self._patch(
+            source, "dataloader", lambda: _Epoch(*epoch(), was_asked=trainer.optimizers is earlier)
+        )
         self._patch(trainer.strategy, "training_step", lambda *_: private_step(self._batch_index))
         transfers = (trainer.strategy, "batch_to_device"), (module, "_on_before_batch_transfer")
         for owner, name in transfers:
