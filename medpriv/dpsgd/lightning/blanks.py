@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import LightningModule
-from lightning_utilities import apply_to_collection
-from monai.data import MetaTensor
 from monai.metrics import Cumulative
+
+from medpriv.dpsgd.lightning.made_up import MOST_CHANNELS
 
 #: Every blank by its ID. Steps never see them, even in a later fit or another module.
 BLANKS: dict[int, Any] = {}
@@ -23,7 +23,6 @@ BLANKS: dict[int, Any] = {}
 _Path = tuple[Hashable, ...]
 _BUILT_IN = frozenset(vars(LightningModule()))
 _HOLDERS = (torch.nn.Module, Cumulative, dict, list, tuple)
-_MOST_CHANNELS = 16  # A longer second axis is taken for an image's height.
 
 
 class Blanks:
@@ -79,22 +78,6 @@ class Blanks:
             self._entries[path] = _remember(_zeros_like(0.0))
 
 
-def made_up(batch: Any, value: int) -> Any:
-    """Return a batch of the same form, in which every number is ``value`` and all text is empty."""
-
-    def fill(item: Any) -> Any:
-        if isinstance(item, MetaTensor):
-            filled = torch.full(item.shape, value, dtype=item.dtype).as_subclass(MetaTensor)
-            filled.meta, filled.is_batch = made_up(item.meta, value), item.is_batch
-            filled.applied_operations, filled._pending_operations = [], []
-            return filled
-        if isinstance(item, torch.Tensor | np.ndarray):
-            return (torch if isinstance(item, torch.Tensor) else np).full_like(item, value)
-        return "" if isinstance(item, str) else type(item)(value)
-
-    return apply_to_collection(batch, (torch.Tensor, np.ndarray, str, int, float), fill)
-
-
 def _places(value: Any, path: _Path, seen: set[int]) -> Iterator[tuple[_Path, Any]]:
     if not isinstance(value, _HOLDERS) or id(value) in seen:
         return
@@ -139,7 +122,7 @@ def _zeros_like(item: Any) -> Any:
     if isinstance(item, tuple) and hasattr(item, "_make"):
         return item._make(map(_zeros_like, item))
     if isinstance(item, torch.Tensor | np.ndarray):
-        shape = [n if axis == 1 and n <= _MOST_CHANNELS else 1 for axis, n in enumerate(item.shape)]
+        shape = [n if axis == 1 and n <= MOST_CHANNELS else 1 for axis, n in enumerate(item.shape)]
         if isinstance(item, np.ndarray):
             return np.zeros(shape, item.dtype)
         return torch.zeros(shape, dtype=item.dtype, device=item.device)

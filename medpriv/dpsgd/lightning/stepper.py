@@ -1,5 +1,7 @@
 """A private training step, presented to Lightning as an ordinary loss."""
 
+import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -9,9 +11,10 @@ import torch
 
 from medpriv._errors import MedprivError
 from medpriv.dpsgd.gradients import FlatLayout, Objective
-from medpriv.dpsgd.lightning.blanks import Blanks, made_up
+from medpriv.dpsgd.lightning.blanks import Blanks
 from medpriv.dpsgd.lightning.isolation import IsolatedObjective
 from medpriv.dpsgd.lightning.learning_rates import check_schedules
+from medpriv.dpsgd.lightning.made_up import made_up, with_fixed_lengths
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.patching import patched
 from medpriv.dpsgd.run import PrivateRun
@@ -48,7 +51,10 @@ class IsolatedStepper(Stepper):
         self._pipeline, self._blanks = pipeline, Blanks(pipeline.module)
         self._follow = partial(IsolatedObjective, pipeline, fast=fast)
         pipeline.keep_from(run.lots.cohort)
-        self._made_up: list[Any] | None = None
+        self._is_rehearsed = False
+        #: A made-up batch for each value that fills it, and those whose lengths are fixed by now.
+        self._made_up: dict[int, Any] = {}
+        self._fixed: set[int] = set()
         super().__init__(run, self._follow(FlatLayout(pipeline.optimized())))
 
     def prepare(self, batch_index: int) -> None:
@@ -58,7 +64,7 @@ class IsolatedStepper(Stepper):
         pipeline.around.snapshots.expire()
         pipeline.batch_index, self.objective = batch_index, self._follow(layout)
         with global_streams_kept(layout.device):
-            if is_first := self._made_up is None:
+            if is_first := not self._is_rehearsed:
                 self._check_schedules()
                 self._rehearse()
             if is_first or batch_index == 0:
@@ -96,19 +102,38 @@ class IsolatedStepper(Stepper):
             for patient in self.run.lots.everyone():
                 if self._follow(layout).alone(patient).rows.any():
                     break
-        batches = next(self.run.lots.everyone(most_items=1)).batches
-        self._made_up = []
+        (batch,) = next(self.run.lots.everyone(most_items=1)).batches
+        self._is_rehearsed = True
         with suppress(ValueError, TypeError):  # Not every kind of batch can be imitated.
-            self._made_up = [made_up(batches, value) for value in (1, 0)]
+            self._made_up = {value: made_up(batch, value) for value in (1, 0)}
 
     def _learn_blanks(self) -> None:
         pipeline = self._pipeline
-        for batches in self._made_up or ():
+        for value in self._made_up:
             if paths := self._blanks.unknown():
+                batch = self._without_the_patients_lengths(value)
                 with pipeline.copies(seed=0) as copier:
-                    losses = pipeline.losses(copier, batches)
+                    losses = pipeline.losses(copier, [batch])
                     if self._blanks.learn(paths, copier(pipeline.module), partial(list, losses)):
                         return
+
+    def _without_the_patients_lengths(self, value: int) -> Any:
+        if value not in self._fixed:
+            self._fixed.add(value)
+            usual = self._failure(batch := self._made_up[value])
+            self._made_up[value] = with_fixed_lengths(
+                batch, value, lambda other: self._failure(other) in ([], usual)
+            )
+        return self._made_up[value]
+
+    def _failure(self, batch: Any) -> list[int]:
+        """Return the lines at which the step fails on a made-up batch, if it does."""
+        try:
+            with self._pipeline.copies(seed=0) as copier, warnings.catch_warnings(action="ignore"):
+                list(self._pipeline.losses(copier, [batch]))
+        except Exception as error:
+            return [line for _, line in traceback.walk_tb(error.__traceback__)]
+        return []
 
 
 def _versions(module: torch.nn.Module) -> list[tuple[int, int]]:

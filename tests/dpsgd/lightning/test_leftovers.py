@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from monai.metrics import CumulativeAverage, MSEMetric
+from monai.metrics import Cumulative, CumulativeAverage, MSEMetric
 from monai.networks.nets import UNet
 from torch.utils.data import DataLoader, get_worker_info
 from torchmetrics import SumMetric
@@ -79,7 +79,46 @@ def test_a_stand_in_holds_no_count_of_scans_and_no_image_size():
     callback = privacy(seed=0, patient_ids=[0, 0, 0, 1], sampling_rate=EMPTY_LOTS)
     trainer(callback).fit(module := Collecting(), DataLoader(torch.ones(4, 2, 7, 9), batch_size=2))
     (entry,) = module.outputs["train"]
-    assert (len(entry["each"]), entry["all"].shape) == (1, (1, 2, 1, 1))
+    assert (len(entry["each"]), entry["all"].shape) == (1, (1, 1, 1, 1))
+
+
+#: Each gives what a batch holds for a number of lesions, and what the step collects from it.
+LESIONS = {
+    "an axis": (lambda n: torch.ones(n, 4), lambda boxes: boxes),
+    "a later axis": (lambda n: torch.ones(4, n), lambda boxes: boxes.sum(1)),
+    "a function of it": (lambda n: torch.ones(n, 2), lambda boxes: boxes.flatten(1)),
+    "two that go together": (
+        lambda n: {"boxes": torch.ones(n, 4), "kinds": torch.ones(n, 1)},
+        lambda lesions: torch.cat([lesions["boxes"], lesions["kinds"]], 2),
+    ),
+    "a list": (lambda n: [torch.ones(4)] * n, lambda boxes: torch.stack(boxes, 1)),
+    "a branch": (lambda n: torch.ones(n), lambda sizes: [1.0] if sizes.shape[1] > 2 else []),
+}
+
+
+@pytest.mark.parametrize("name", LESIONS)
+def test_stand_ins_keep_the_networks_channels_and_no_count_of_the_first_patients(name):
+    hold, collect = LESIONS[name]
+
+    def loss(module, batch):
+        logits, found = module.network(batch["image"]), collect(batch["lesions"])
+        module.outputs.append((logits, batch["image"], batch["label"], found))
+        if torch.is_tensor(found):
+            module.metric.append(found[0])
+        return torch.nn.functional.cross_entropy(logits, batch["label"])
+
+    def left_by(first):
+        module = Module(UNet(2, 2, 3, (4, 4), (2,)), loss)
+        module.outputs, module.metric = [], Cumulative()
+        scan = {"image": torch.ones(2, 8, 8), "label": torch.ones(8, 8).long()}
+        items = [scan | {"lesions": hold(count)} for count in (first, 5, 5)]
+        trainer(privacy(3), max_steps=1).fit(module, DataLoader(items))
+        return module.outputs, module.metric.get_buffer()
+
+    left = [left_by(first) for first in (1, 2, 3, 4, 8, 20)]
+    assert len(set(map(repr, left))) == 1
+    logits, image, label, _ = left[0][0][0]
+    assert [logits.shape, image.shape, label.shape] == [(1, 3, 1, 1), (1, 2, 1, 1), (1, 1, 1)]
 
 
 def test_the_datasets_generator_does_not_tell_that_a_lot_was_empty():
