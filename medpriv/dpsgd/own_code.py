@@ -21,7 +21,12 @@ def package(module: object) -> str:
 
 def is_own(namespace: Mapping[str, Any]) -> bool:
     """Tell from a module's globals whether it is the user's work, and not from a package index."""
-    name, file = package(namespace.get("__name__")), namespace.get("__file__")
+    return _is_own(namespace.get("__name__"), namespace.get("__file__"))
+
+
+@cache
+def _is_own(module: object, file: object) -> bool:
+    name = package(module)
     if not isinstance(file, str):
         return is_users(name)
     if file.startswith(_INSTALLED):

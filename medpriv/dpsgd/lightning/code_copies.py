@@ -66,7 +66,7 @@ class CodeCopier:
         self._classes, self._namespaces = {}, {}
 
     def is_own(self, namespace: Mapping[str, Any]) -> bool:
-        return package(namespace.get("__name__")) in self._packages or is_own(namespace)
+        return is_own(namespace) or package(namespace.get("__name__")) in self._packages
 
     def isolate(self, kind: type) -> type:
         for base in _unknown_classes(kind):

@@ -33,7 +33,14 @@ from medpriv.dpsgd.cohort import datasets_in
 from medpriv.dpsgd.lightning.code_copies import CACHED_FUNCTION, CodeCopier, Uncopyable
 from medpriv.dpsgd.lightning.hyperparameters import UnsavedList
 from medpriv.dpsgd.lightning.large_copies import LONG, LazyDict, LazyList, Snapshots
-from medpriv.dpsgd.lightning.lazy_copies import Muted, View, is_viewed, lazy_class, postpone
+from medpriv.dpsgd.lightning.lazy_copies import (
+    Muted,
+    View,
+    is_muted,
+    is_viewed,
+    lazy_class,
+    postpone,
+)
 from medpriv.dpsgd.lightning.recipes import rebuilt
 from medpriv.dpsgd.seeding import GENERATORS, seed_generator
 
@@ -48,10 +55,6 @@ _SHARED = (
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _COMPILED = ("_compiled_call_impl", "_compiler_ctx")
-_LOGGING_PACKAGES = (
-    *("loguru.", "structlog.", "tqdm.", "rich.console", "rich.progress"),
-    *("torch.utils.tensorboard.", "tensorboardX.", "wandb.sdk.wandb_run", "mlflow.tracking."),
-)
 
 
 @dataclass
@@ -298,9 +301,6 @@ class Copier:
     def _logger(self, value: Logger) -> Any:
         return DummyLogger()
 
-    def _muted(self, value: Any) -> Any:
-        return Muted()
-
     def _lock(self, value: Any) -> Any:
         return self.keep(value, threading.RLock())
 
@@ -351,7 +351,7 @@ _FAMILIES: list[tuple[Any, Callable[[Copier, Any], Any]]] = [
 @cache
 def _way_to_copy(kind: type) -> Callable[[Copier, Any], Any]:
     ways = (way for family, way in _FAMILIES if issubclass(kind, family))
-    if kind.__module__.startswith(_LOGGING_PACKAGES):
-        return Copier._muted
+    if is_muted(kind):
+        return lambda *_: Muted()
     other = Copier._view if is_viewed(kind) else rebuilt
     return _EXACT_TYPES.get(kind) or next(ways, other)

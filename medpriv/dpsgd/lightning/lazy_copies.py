@@ -22,23 +22,27 @@ _VIEWED = (
 _VIEWED_PACKAGES = tuple(
     f"lightning.pytorch.{name}." for name in ("trainer", "loops", "strategies", "plugins")
 )
+_LOGGING_PACKAGES = (
+    *("loguru.", "structlog.", "tqdm.", "rich.console", "rich.progress"),
+    *("torch.utils.tensorboard.", "tensorboardX.", "wandb.sdk.wandb_run", "mlflow.tracking."),
+)
 _COLLECTIVES = ("all_gather", "barrier", "broadcast", "reduce", "reduce_boolean_decision")
 
 
 @cache
 def lazy_class(kind: type) -> type:
     """Return a subclass whose instances can be given attributes with ``postpone``."""
-
-    def read(self: Any, name: str) -> Any:
-        later, copy = vars(self).get(_LATER, ({}, None))
-        if name in later:
-            vars(self)[name] = copy(name, later[name])
-            del later[name]
-            return vars(self)[name]
-        return getattr(kind, "__getattr__", object.__getattribute__)(self, name)
-
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind)(kind.__name__, (kind,), {"__getattr__": read, **names})
+    return type(kind)(kind.__name__, (kind,), {"__getattr__": _read, **names})
+
+
+def _read(instance: Any, name: str) -> Any:
+    later, copy = vars(instance).get(_LATER, ({}, None))
+    if name in later:
+        vars(instance)[name] = copy(name, later[name])
+        del later[name]
+        return vars(instance)[name]
+    return getattr(type(instance).__base__, "__getattr__", object.__getattribute__)(instance, name)
 
 
 def postpone(instance: Any, attributes: dict[str, Any], copy: CopyAttribute) -> None:
@@ -47,6 +51,10 @@ def postpone(instance: Any, attributes: dict[str, Any], copy: CopyAttribute) -> 
 
 def is_viewed(kind: type) -> bool:
     return issubclass(kind, _VIEWED) or kind.__module__.startswith(_VIEWED_PACKAGES)
+
+
+def is_muted(kind: type) -> bool:
+    return kind.__module__.startswith(_LOGGING_PACKAGES)
 
 
 class Muted:
