@@ -127,3 +127,10 @@ def test_max_steps_may_be_the_schedules_length():
 def test_a_schedule_by_epochs_is_left_alone():
     module = Scheduled(lambda o, e, n: lr.LinearLR(o, 1, 0, EPOCHS), 24, "epoch")
     assert fit(module, 24, 1) == pytest.approx([1, 0.75, 0.5, 0.25])
+
+
+def test_a_module_that_asked_for_the_runs_length_is_not_suspected_for_a_round_number():
+    def make(optimizer, epoch, steps):
+        return lr.StepLR(optimizer, steps - 10)  # Twice the loader's length, by chance.
+
+    assert fit(Scheduled(make), 7, 6) == pytest.approx([1] * 14 + [0.1] * 10)
