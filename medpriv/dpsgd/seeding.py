@@ -21,7 +21,7 @@ from monai.transforms import Randomizable
 from medpriv.privacy.randomness import Randomness
 
 GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
-_OPAQUE = (str, bytes, int, float, np.ndarray, torch.Tensor, Randomness, logging.Logger)
+OPAQUE = (str, bytes, int, float, np.ndarray, torch.Tensor, Randomness, logging.Logger)
 _LONG = 64  # A longer collection holds records, not transforms.
 _CPU = torch.device("cpu")
 _TRAINER = "lightning.pytorch.trainer"  # It leads to everything, and is no part of a step.
@@ -38,18 +38,19 @@ def find_generators(root: object, *, thorough: bool = True) -> list[Any]:
     found, seen, pending = [], {}, [root, Randomizable.R]
     while pending:
         item = pending.pop()
-        if isinstance(item, _OPAQUE) or id(item) in seen:
+        if isinstance(item, OPAQUE) or id(item) in seen:
             continue
         seen[id(item)] = item
         is_long = isinstance(item, list | tuple | dict) and len(item) > _LONG
         if isinstance(item, GENERATORS):
             found.append(item)
         elif thorough or not (is_long or isinstance(item, type | types.FunctionType)):
-            pending.extend(_reachable(item))
+            pending.extend(reachable(item))
     return found
 
 
-def _reachable(item: Any) -> Iterable[Any]:
+def reachable(item: Any) -> Iterable[Any]:
+    """Return what an object holds, or what the user's code in it names."""
     if isinstance(item, dict):
         return *item.values(), *_attributes(item)
     if isinstance(item, list | tuple | set | frozenset | deque):
@@ -84,15 +85,20 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is still empty.
             yield cell.cell_contents
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
     # Sorted, so that every process finds its generators in the same order.
-    names = sorted({name for code in codes for name in code.co_names})
+    names = sorted({name for code in codes_in(function.__code__) for name in code.co_names})
     for value in map(function.__globals__.get, names):
         if isinstance(value, types.ModuleType) and is_users(value.__name__):
             yield [vars(value).get(name) for name in names]
         yield value
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
 
 
 def is_users(module: object) -> bool:
