@@ -4,13 +4,25 @@ set aside, after which it is not counted and later releases name it.
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from medpriv._errors import MedprivError
 from medpriv.cli.terminal import say, show_table
 
 if TYPE_CHECKING:
     from medpriv.privacy.lifetime import Entry, History
+    from medpriv.privacy.records import Cap
+
+_RUN_STATE = "private/run.json"
+
+
+class _Found(NamedTuple):
+    """The ledgers that a path stands for, and what it says of their patients' IDs."""
+
+    paths: list[Path]
+    cohort: str = ""
+    #: Set by a site's config.
+    site: str | None = None
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     what = "a ledger, a config, a run or a folder of ledgers; by default all on this machine"
     add("path", type=Path, nargs="?", help=what)
     add("--patient", help="show one patient's runs and total, by their ID or DICOM PatientID")
-    add("--cohort", help="the patient's cohort, unless the config names it")
+    add("--cohort", help="the patient's cohort, unless the config or the run names it")
     add("--set-aside", metavar="RUN", help="a run's folder, or its id as this command shows it")
     add("--by", help="who states that nothing of that run ever left this hospital")
     add("--reason", default="", help="kept with that statement")
@@ -27,41 +39,57 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from medpriv.privacy.account import LedgerBinding
-    from medpriv.privacy.people import Person
     from medpriv.privacy.register import standing_register
 
     if options.take_up:
         _take_up(options.path or Path())
-    register = standing_register()
-    paths, cohort, is_site = _ledgers(options.path)
-    if options.set_aside:
-        register.read(paths)
-        return _set_aside(options.set_aside, options.by, options.reason)
-    if not paths:
+    found, register = _find(options.path), standing_register()
+    register.read(found.paths)
+    if options.set_aside is not None:
+        _set_aside(options.set_aside, options.by, options.reason)
+    elif not (found.paths or options.take_up):
         raise MedprivError(f"{options.path or register.home}: there is no ledger here.")
-    if options.patient is None:
-        for path in paths:
+    elif options.patient is not None:
+        _show_patient(options.patient, found._replace(cohort=options.cohort or found.cohort))
+    else:
+        for path in found.paths:
             show_ledger(path)
-        return
-    register.read(paths)
-    person = Person.of(options.patient, options.cohort or cohort, [options.patient])
-    asked = [LedgerBinding(p, patients=[person], about={"sent": is_site}) for p in paths]
-    history = max((each.histories()[0] for each in asked), key=lambda own: len(own.entries))
-    show_table([_row(entry) for entry in (*history.entries, *history.set_aside)])
-    say(f"{options.patient}: {_total([history])}")
 
 
 def show_ledger(path: Path) -> None:
     from medpriv.privacy.account import LedgerBinding
+    from medpriv.privacy.ledger import Ledger
 
-    ledger = (binding := LedgerBinding(path)).open()
+    ledger, entries = Ledger(path), LedgerBinding(path).entries()
     charges = {run.id: sum(event.count for event in run.events) for run in ledger.runs()}
     say(f"Ledger {path}", "bold")
-    entries = binding.entries()
-    show_table([_row(e) | {"Noisy sums": str(charges.get(e.run.id, "?"))} for e in entries])
-    say(f"Its patients: {_total(binding.with_all_listed().histories())}")
-    say(f"Lifetime cap: {str(ledger.cap) or 'none'}\n")
+    show_table([_row(each) | {"Noisy sums": str(charges.get(each.id, "?"))} for each in entries])
+    if lost := sum(entry.id not in charges for entry in entries):
+        say(f"This copy lacks {lost} run(s), which still count. Restore the latest.")
+    about = next((entry.run.about for entry in reversed(entries) if entry.run.is_sent), {})
+    histories = LedgerBinding(path, about=about).with_listed().histories()
+    if any(history.patients for history in histories):
+        say("Of its patients, the one who has spent most, here and elsewhere:")
+    _show_total(histories, [ledger.cap])
+    say()
+
+
+def _show_patient(name: str, found: _Found) -> None:
+    from medpriv.privacy.account import LedgerBinding
+    from medpriv.privacy.people import Person
+
+    patients = [Person.of(name, found.cohort, [name])]
+    about = {} if found.site is None else {"sent": True, "site": found.site}
+    # Runs that list nobody count only in their own folder.
+    folders = {path.parent: path for path in found.paths}.values()
+    asked = (LedgerBinding(path, patients=patients, about=about) for path in folders)
+    histories = [history for each in asked for history in each.histories()]
+    history = max(histories, key=lambda each: (each.added, len(each.set_aside)))
+    if entries := sorted((*history.entries, *history.set_aside), key=lambda each: each.started):
+        show_table(list(map(_row, entries)))
+        _show_total([history], [])
+    else:
+        say(f"No run on record lists {name}. If they belong to a named cohort, give --cohort.")
 
 
 def _row(entry: "Entry") -> dict[str, str]:
@@ -82,59 +110,81 @@ def _row(entry: "Entry") -> dict[str, str]:
     }
 
 
-def _total(histories: "list[History]") -> str:
-    if not (protected := [each for each in histories if not each.exposures]):
-        return "not protected, after a run that used them without noise."
-    most = max(protected, key=lambda each: each.spent)
-    spent, caps = most.spent, [e.cap.epsilon for e in most.entries if e.cap.epsilon]
-    text = f"epsilon {spent.epsilon:g} and delta {spent.delta:g} spent"
-    text += " by those who have spent most." if len(histories) > 1 else "."
-    return f"{text} One more run may have up to epsilon {most.room():g}." if caps else text
+def _show_total(histories: "list[History]", caps: "list[Cap]") -> None:
+    protected = [each for each in histories if not each.exposures]
+    if len(protected) < len(histories):
+        whom = "Some patients are not" if protected else "Not"
+        say(f"{whom} protected any more: they were public, or were used without noise.")
+    if protected:
+        most = max(protected, key=lambda each: (each.spent, each.added))
+        caps = [*caps, *(entry.cap for entry in most.entries)]
+        epsilon = min(filter(None, (cap.epsilon for cap in caps)), default=None)
+        delta = min(filter(None, (cap.delta for cap in caps)), default=None)
+        room = min(most.room(), epsilon or 0) if most.entries else epsilon
+        left = f"{room:g} left of {epsilon:g} for one more run" if epsilon else "no cap"
+        say(f"Epsilon: {most.spent.epsilon:g} spent, {left}")
+        say(f"Delta: {most.spent.delta:g} spent, " + (f"cap {delta:g}" if delta else "no cap"))
 
 
-def _ledgers(path: Path | None) -> tuple[list[Path], str, bool]:
-    """Return the ledgers that a path stands for, its cohort, and whether it is a site's config."""
-    from medpriv._files import read_json
+def _find(path: Path | None) -> _Found:
     from medpriv._yaml import read_yaml
     from medpriv.privacy.ledger import is_of_patients, ledgers_in
     from medpriv.privacy.register import standing_register
     from medpriv.site.config import SiteConfig, is_site_config
-    from medpriv.study.config_file import load_config
 
     (register := standing_register()).read()
-    known, cohort = {entry.path: entry.ledger for entry in register.entries}, ""
-    if path and path.suffix.lower() in (".yaml", ".yml"):
+    if path is None:
+        known = {each for ledger in [*register.places] for each in register.paths(ledger)}
+        return _Found(sorted(filter(is_of_patients, known)))
+    if path.suffix.lower() in (".yaml", ".yml"):
         if is_site_config(read_yaml(path)):
             site = SiteConfig.load(path)
-            return [site.ledger] * site.ledger.exists(), site.cohort, True
+            return _find(site.ledger)._replace(cohort=site.cohort, site=site.name)
+        from medpriv.study.config_file import load_config
+
         study = load_config(path)
-        path, cohort = study.privacy.ledgers, study.data.cohort
-    found = list(known) if path is None else ledgers_in(path, below=True) or [path]
-    if path and (state := path / "private/run.json").is_file():
-        own = read_json(state, version=1)["ledgers"].values()
-        found += [place for place, ledger in known.items() if ledger in own]
-    found = [place.absolute() for place in found if place.is_file() and is_of_patients(place)]
-    return sorted({*found}), cohort, False
+        return _find(study.privacy.ledgers)._replace(cohort=study.data.cohort)
+    if not path.is_dir():
+        return _Found([path.absolute()] if path.exists() else [])
+    paths, cohort = ledgers_in(path.absolute(), below=True), ""
+    if (path / _RUN_STATE).is_file():
+        paths += [each for own in _state(path)["ledgers"].values() for each in register.paths(own)]
+        cohort = str(read_yaml(path / "private/config.yaml")["data"].get("cohort", ""))
+    return _Found(sorted(filter(is_of_patients, {*paths})), cohort)
+
+
+def _state(run: Path) -> dict[str, Any]:
+    from medpriv._files import read_json
+
+    return read_json(run / _RUN_STATE, version=1)
 
 
 def _take_up(folder: Path) -> None:
     from medpriv.study.inheritance import take_up
 
-    for state in sorted(folder.rglob("private/run.json")):
-        take_up(state.parents[1])
-        say(f"Recorded {state.parents[1]}")
+    faults = []
+    if not (runs := [state.parents[1] for state in sorted(folder.rglob(_RUN_STATE))]):
+        raise MedprivError(f"{folder}: there is no run folder here or below.")
+    for each in runs:
+        try:
+            take_up(each)
+            say(f"Recorded {each}")
+        except (MedprivError, OSError) as error:
+            faults.append(f"{each} was not wholly recorded: {error}")
+    if faults:
+        raise MedprivError("\n".join(faults))
 
 
 def _set_aside(name: str, by: str | None, reason: str) -> None:
-    from medpriv._files import read_json
     from medpriv.privacy.register import standing_register
 
-    if not (by and by.strip()):
-        raise MedprivError("Say who states that this run never left the hospital, with --by NAME.")
-    if (state := Path(name, "private/run.json")).is_file():
-        name = read_json(state, version=1)["study"]
+    if not (name and by and by.strip()):
+        raise MedprivError("Name the run, and who states that it never left, with --by NAME.")
+    if Path(name, _RUN_STATE).is_file():
+        standing_register().read(_find(Path(name)).paths)
+        name = _state(Path(name))["study"]
     entries = standing_register().put_aside(name, by, reason)
     say(
-        f"Run {entries[0].run.study[:8]} is set aside, on the word of {by}. Later releases will "
-        "say so. Its results must never leave this hospital."
+        f"Run {entries[0].study[:8]} is set aside, on the word of {by}. Later releases will say "
+        "so. Its results must never leave this hospital."
     )

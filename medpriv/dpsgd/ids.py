@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from medpriv._errors import MedprivError
-from medpriv.privacy.people import Person
+from medpriv.privacy.people import Marks, Person
 
 #: A key of each dataset item, or a function of it.
 IdReader = str | int | Callable[[Any], Any]
@@ -15,13 +15,17 @@ PatientIds = list[Hashable] | IdReader
 class Withheld(NamedTuple):
     """Stands for an ID where the ID itself must not be saved."""
 
-    mark: str
+    marks: Marks
 
 
 def person_of(patient: Hashable, cohort: str) -> Person:
+    """An ID may be the one in a study's manifest, or the one in its DICOM files."""
     if isinstance(patient, Withheld):
-        return Person("a patient", (patient.mark,), cohort)
-    return Person.of(str(patient), cohort)
+        return Person("", patient.marks, cohort)
+    if isinstance(patient, float) and patient.is_integer():  # A table's column may hold floats.
+        patient = int(patient)
+    name = patient.decode(errors="surrogateescape") if isinstance(patient, bytes) else str(patient)
+    return Person.of(name, cohort, [name])
 
 
 def parse_ids(given: Iterable[Any] | IdReader) -> PatientIds:

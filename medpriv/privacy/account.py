@@ -1,23 +1,25 @@
 """One run's part of a ledger, checked against all that its patients have spent anywhere."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from medpriv._errors import BudgetError, MedprivError
 from medpriv.privacy.budget import Budget, EarlierRelease, Exposure, RenyiFilter, continues
 from medpriv.privacy.events import AnyEvent
-from medpriv.privacy.ledger import POOLED, Ledger, ledgers_in, usable
+from medpriv.privacy.ledger import POOLED, Ledger, usable
 from medpriv.privacy.lifetime import Entry, History
 from medpriv.privacy.people import Person
 from medpriv.privacy.provenance import Inherited
+from medpriv.privacy.records import Answer, Cap, Position, Run
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.statement import Purpose, SiteStatement
-from medpriv.privacy.tables import Answer, Cap, Position, Run, Tables
+from medpriv.privacy.view import View
 
 _LARGE_ANSWER = 2**15
 
@@ -30,7 +32,7 @@ class LedgerBinding:
     cap: Cap | None = None
     #: The id of the ledger that they began with. Before they begin, a ledger may be created.
     known_id: str | None = None
-    #: With none, a run counts for everybody in the ledger.
+    #: With none, a run counts for everybody in the ledger's folder.
     patients: Sequence[Person] = field(default=(), repr=False)
     register: Register = field(default_factory=standing_register, repr=False)
     #: Kept with each run: see ``Run.about``.
@@ -52,36 +54,46 @@ class LedgerBinding:
         return ledger
 
     def account(self, run: str, budget: Budget, purpose: str) -> "Account":
-        """Start or resume a run, or refuse it. Nothing is written before its first charge."""
+        """Start or resume a run, or refuse it. It is entered with its first charge."""
         budget.verify()
+        self.register.require_writable()
         account = Account(self, Run(run, budget, str(purpose), about=self.about))
         account.histories = account.require_room()
         return account
 
+    @contextmanager
+    def view(self, *, afresh: bool = False) -> Iterator[View]:
+        """Have the register read this ledger and those beside it, and hold it still."""
+        register, path, about = self.register, usable(self.path), self.about
+        site = about.get("site", "") if about.get("sent") else None
+        with register.journal.reading():
+            study = about.get("study", "") if site is None else ""
+            beside = (
+                register.read_folder(path.parent, study, afresh=afresh) if self.patients else {}
+            )
+            yield View(register, self._read(), beside, site, self.whole_folder)
+
     def histories(self) -> list[History]:
         """Return one history for each group of the patients who took part in the same runs."""
-        register, groups = self.register, defaultdict[frozenset[int], list[str]](list)
-        with register.journal.reading():
-            ledgers = self.read_ledgers()
-            unlisted, sites = self.unlisted(ledgers), ledgers if self.about.get("sent") else None
-            for person in self.patients:
-                groups[frozenset(register.runs_of(person, sites) | unlisted)].append(person.name)
-            if not self.patients:
-                groups[
-                    frozenset(at for each in ledgers for at in register.places[each].values())
-                ] = []
-            return [self._history(*group) for group in groups.items()]
+        with self.view() as view:
+            if self.patients:
+                return view.histories(self.patients)
+            whole, listed = view.history(self._places().values()), self.with_listed()
+            each = listed.histories() if listed.patients else []
+            return [whole, *(history for history in each if not history.exposures)]
 
     def entries(self) -> list[Entry]:
         """Return the ledger's runs, with any that a restored copy lacks."""
-        (ledger,) = self.register.read([usable(self.path)])
-        return [self.register.entries[at] for at in self.register.places[ledger].values()]
+        with self.register.journal.reading():
+            return [self.register.entries[at] for at in self._places().values()]
 
-    def with_all_listed(self) -> "LedgerBinding":
-        (ledger,) = self.register.read([usable(self.path)])
-        listed = self.register.patients_in(self.register.places[ledger].values())
-        sent = any(entry.run.about.get("sent") for entry in self.entries())
-        return replace(self, patients=[Person("", marks) for marks in listed], about={"sent": sent})
+    def with_listed(self, run: str | None = None) -> "LedgerBinding":
+        """Add everybody who is on record in one of the ledger's runs, or in any."""
+        with self.register.journal.reading():
+            places = [at for name, at in self._places().items() if run in (None, name)]
+            listed = self.register.listings.patients_in(places)
+        absent = sorted(listed - {patient.marks for patient in self.patients})
+        return replace(self, patients=[*self.patients, *(Person("", marks) for marks in absent)])
 
     def require_unexposed(self, source: str, studies: Sequence[str], are_public: bool) -> None:
         """Refuse a start that these studies made without noise, unless it saw only public data."""
@@ -96,29 +108,12 @@ class LedgerBinding:
                 "would break the guarantee. If it saw only public data, set weights_are_public."
             )
 
-    def read_ledgers(self) -> dict[str, Path]:
-        """Have the register learn what these ledgers hold, and return their paths by id."""
-        path = usable(self.path)
-        paths = [*(ledgers_in(path.parent) if self.patients else []), *[path] * path.exists()]
-        return dict(zip(self.register.read(paths), paths, strict=True))
+    def _read(self) -> str:
+        return "".join(self.register.read([self.path] if usable(self.path).exists() else []))
 
-    def unlisted(self, ledgers: Mapping[str, Path]) -> set[int]:
-        """Return the runs that count for these patients although they list nobody."""
-        own = {name for name, path in ledgers.items() if self.whole_folder or path == self.path}
-        return {at for at in self.register.unlisted if self.register.entries[at].ledger in own}
-
-    def _history(self, places: frozenset[int], names: list[str]) -> History:
-        register = self.register
-        entries = list(map(register.entries.__getitem__, sorted(places)))
-        if not places.isdisjoint(register.unlisted):
-            # A study has one id in all its sites' ledgers, and a patient was at only one of them.
-            chosen = {e.run.id: e for e in sorted(entries, key=lambda each: each.is_listed)}
-            entries = [e for e in entries if e.is_listed or chosen[e.run.id] is e]
-        aside = (
-            [e for e in entries if e.run.study in register.set_aside] if register.set_aside else []
-        )
-        counted = [entry for entry in entries if entry not in aside] if aside else entries
-        return History(tuple(counted), names, tuple(aside))
+    def _places(self) -> Mapping[str, int]:
+        ledger = self._read()
+        return self.register.places.get(ledger, {})
 
 
 @dataclass
@@ -143,71 +138,77 @@ class Account:
         return self._has_ledger and self.ledger.declared(self.run.id) is not None
 
     def position(self) -> Position:
-        if not self._has_ledger:
-            return Position()
-        with self.ledger.tables() as tables:
-            return tables.position(self.run.id)
+        return self.ledger.position(self.run.id) if self._has_ledger else Position()
 
     def require_at_least(self, released: int) -> None:
         """Refuse a ledger that knows less than other files show."""
         if released and self.position().released < released:
-            raise MedprivError(
-                f"{self.binding.path}: this ledger is an older copy, and knows less of run "
-                f"{self.run.study[:8]} than was sent out. Restore the latest."
-            )
+            raise self._older_copy()
 
     def listed(self) -> tuple[list[Person], int]:
         """Return those of today's patients whom the run began with, and how many it began with."""
         patients = self.binding.patients
         if self._has_ledger:
             with self.ledger.tables() as tables:
-                if ids := {marks[0] for marks in tables.patients(self.run.id)}:
-                    own = [p for p in patients if {p.marks[0], p.keyed_mark(tables.key)} & ids]
-                    return own, len(ids)
+                ids, keys = {marks[0] for marks in tables.patients(self.run.id)}, [tables.key]
+            if ids:
+                own = [
+                    p for p in patients if not ids.isdisjoint((p.marks[0], *p.keyed_marks(keys)))
+                ]
+                return own, len(ids)
         return list(patients), len(patients)
 
     def require_room(self) -> list[History]:
         """Refuse a run that is changed, repeated or over a cap. Return the histories it makes."""
-        binding, run, first = self.binding, self.run, None
-        if self._has_ledger:
-            first = self.ledger.declared(run.id)
-            self.require_at_least(binding.register.journal.count(self._counter))
+        binding, run = self.binding, self.run
+        first = self.ledger.declared(run.id) if self._has_ledger else None
         if first and not continues(run.budget, first.budget):
             raise BudgetError(f"{binding.path}: this run began with another budget.")
-        if not (first and isinstance(run.budget, Exposure)):
+        if first:
+            self.require_at_least(binding.register.journal.count(self._counter))
+        else:
+            self._require_not_lost()
+        is_protected = not isinstance(run.budget, Exposure)
+        if is_protected or not first:
             binding.register.require_not_set_aside([run.study, *run.about.get("starts", ())])
-        own, start, after = self._entry(run), self._start and self._entry(self._start), []
-        for before in binding.histories():
-            same = [e for e in before.entries if e.run.id == run.id]
-            if not first and any(e.is_listed for e in same):
-                raise MedprivError(
-                    f"{same[0].path} already holds run {run.study[:8]} for these patients, and "
-                    f"{binding.path} does not. Restore that ledger: a run is answered only once."
-                )
-            new = [] if same else [start, own] if start and self._owes_start(before) else [own]
-            after.append(history := replace(before, entries=(*before.entries, *new)))
-            if not isinstance(run.budget, Exposure) and (new or history.exposures):
-                history.require_room(before)
-        return after
+        if is_protected and not first:
+            with binding.view() as view:
+                view.require_distinct(binding.patients)
+        is_charged, own, histories = self.position().released > 0, self._entry(run), []
+        start = self._start and self._entry(self._start)
+        for history in binding.histories():
+            new = same = [entry for entry in history.entries if entry.id == run.id]
+            if not (first and any(e.ledger == own.ledger or not e.counts_apart for e in same)):
+                self._require_no_other_answer(same)
+                kept = [e for e in history.entries if e not in same] if same else history.entries
+                new = [start, own] if start and self._owes_start(history) else [own]
+                history = replace(history, entries=(*kept, *new))
+            if is_protected:
+                history.require_unexposed()
+                # After a crash, another run may have been admitted without seeing this one.
+                if own in new or not is_charged:
+                    history.require_room(new)
+            histories.append(history)
+        return histories
 
     def reserve(self) -> None:
         """Count the whole budget now, with the run's patients and what its start has cost."""
         if self._is_entered:
             return
-        binding, register, path = self.binding, self.binding.register, self.ledger.path
-        with register.locked(path.parent):
-            self.histories = self.require_room()
-            owing = {
-                name
-                for history in self.histories
-                if any(entry.run is self._start for entry in history.entries)
-                for name in history.patients
-            }
+        binding, register, start = self.binding, self.binding.register, self._start
+        # The second lock is for another home that shares these ledgers.
+        with register.locked(), FileLock((path := self.ledger.path).with_name(".ledgers.lock")):
+            with binding.view(afresh=True):
+                self.histories = self.require_room()
+            owing = [h for h in self.histories if start and any(e.run is start for e in h.entries)]
+            register.note_path(path)
             with self.ledger.tables(write=True) as tables:
-                if owing and self._start:
-                    _enter(tables, self._start, [p for p in binding.patients if p.name in owing])
-                _enter(tables, self.run, binding.patients)
-            register.adopt(binding.unlisted(binding.read_ledgers()), binding.patients)
+                if start and owing:
+                    tables.enter(start, [each for history in owing for each in history.patients])
+                tables.enter(self.run, binding.patients)
+            register.read([path], afresh=True)
+            with binding.view() as view:
+                view.adopt(binding.patients)
         self._is_entered = True
 
     def stored_answer(self, released: int) -> Answer | None:
@@ -230,60 +231,57 @@ class Account:
         """
         run, register = self.run, self.binding.register
         if not self._is_entered:
-            if not (answer and self.stored_answer(after + event.count)):
-                self._require_admitted(event, self.position())
-            self.reserve()
-        with self.ledger.tables(write=True) as tables:
-            if answer and (earlier := tables.answer(run.id, after + event.count)):
+            if answer and (earlier := self.stored_answer(after + event.count)):
                 return earlier
-            self._require_admitted(event, position := tables.position(run.id))
-            if answer and position.released != after:
-                raise MedprivError("it asks for a round before the earlier ones")
-            if answer and len(answer.values or b"") > _LARGE_ANSWER:
-                tables.drop_large_answers(run.id, _LARGE_ANSWER)
-            released = position.released + event.count
-            reached = Position(released, position.used + run.budget.share(event))
-            tables.add_charge(run.id, reached, event, secure, answer)
+            self._require_admitted(event, self.position(), after if answer else None)
+            self.reserve()
         if not secure and run.id not in register.insecure:
             register.note({"insecure": run.id})
-        if answer or not self.ledger.path.is_relative_to(register.home):
-            register.journal.raise_count(self._counter, released)
-        return answer
+        # A step in the home's own ledger is not counted there too: one backup holds both.
+        is_counted = answer or not self.ledger.path.is_relative_to(register.home)
+        with register.locked() if is_counted else nullcontext():
+            count = register.journal.count(self._counter) if is_counted else 0
+            with self.ledger.tables(write=True) as tables:
+                if (position := tables.position(run.id)).released < count:
+                    raise self._older_copy()
+                if not (earlier := answer and tables.answer(run.id, after + event.count)):
+                    self._require_admitted(event, position, after if answer else None)
+                    if answer and len(answer.values or b"") > _LARGE_ANSWER:
+                        tables.drop_large_answers(run.id, _LARGE_ANSWER)
+                    used = position.used + run.budget.share(event)
+                    position = Position(position.released + event.count, used)
+                    tables.add_charge(run.id, position, event, secure, answer)
+            if is_counted:
+                register.journal.raise_count(self._counter, position.released)
+        return earlier or answer
 
     def statement(self, patients: int, *others: "Account") -> SiteStatement:
-        """State all that the run's patients have spent, and those of ``others`` in the same run."""
-        histories = [each for account in (self, *others) for each in account._with_absent()]
+        """State all that the run's patients have spent, and those of ``others`` in the same run.
+
+        Those who have left the manifest since the run began are still in its sums, so they count.
+        """
+        register = self.binding.register
+        register.require_not_set_aside([self.run.study])
+        bindings = (each.binding.with_listed(each.run.id) for each in (self, *others))
+        histories = [history for binding in bindings for history in binding.histories()]
         for history in histories:
-            if history.exposures:
-                history.require_room(history)
-        register, ledgers = self.binding.register, dict[Path, Ledger]()
+            history.require_unexposed()
+        return SiteStatement.of(
+            histories, patients, self._with_charges, register.insecure, register.set_aside
+        )
 
-        def charged(entry: Entry) -> Run:
-            """A pooled run's charges are beside its sites' ledgers. A ledger may also be gone."""
-            run = entry.run
-            for path in (self.binding.path, entry.path, entry.path.with_stem(POOLED)):
-                with suppress(MedprivError, KeyError):
-                    if not run.events:
-                        ledgers[path] = ledgers.get(path) or Ledger(path)
-                        with ledgers[path].tables() as tables:
-                            run = replace(run, events=tables.run(run.id).events)
-            return run
+    def _with_charges(self, entry: Entry) -> Run:
+        """A pooled run's charges are beside its sites' ledgers. A ledger may also be gone."""
+        paths = self.binding.register.paths(entry.ledger)
+        if entry.run.purpose == Purpose.POOLED_DPSGD:
+            paths = [*filter(Path.exists, (each.with_name(f"{POOLED}.ledger") for each in paths))]
+        copies = [entry.run]
+        for path in paths:
+            with Ledger(path, only_to_read=True).tables() as tables:
+                copies += [tables.run(entry.id)] if tables.declared(entry.id) else []
+        return max(copies, key=lambda run: sum(event.count for event in run.events))
 
-        return SiteStatement.of(histories, patients, charged, register.insecure, register.set_aside)
-
-    def _with_absent(self) -> list[History]:
-        """Those who have left the manifest since the run began are still in its sums."""
-        with self.ledger.tables() as tables:
-            listed = tables.patients(self.run.id)
-        if not (listed or self.binding.patients):
-            self.binding.read_ledgers()
-            places = self.binding.register.places[self.ledger.id]
-            listed = self.binding.register.patients_in([places[self.run.id]])
-        absent = {*listed} - {person.marks for person in self.binding.patients}
-        patients = [*self.binding.patients, *(Person("", marks) for marks in absent)]
-        return replace(self.binding, patients=patients).histories()
-
-    def _require_admitted(self, event: AnyEvent, position: Position) -> None:
+    def _require_admitted(self, event: AnyEvent, position: Position, after: int | None) -> None:
         budget = self.run.budget
         fits = budget.admits(event, *position)
         if fits and isinstance(budget, RenyiFilter):
@@ -293,6 +291,31 @@ class Account:
                 f"{self.binding.path}: this noisy sum is outside the run's budget of epsilon "
                 f"{budget.epsilon:g}, so it was refused."
             )
+        if after not in (None, position.released):
+            raise MedprivError("it asks for a round before the earlier ones")
+
+    def _require_not_lost(self) -> None:
+        """Refuse a run that this ledger once held, unless that was a copy at another site."""
+        site = self.run.about.get("site")
+        for run in (entry.run for entry in self.binding.entries() if entry.id == self.run.id):
+            if not self.binding.patients or (site and run.about.get("site") == site):
+                raise self._older_copy()
+
+    def _require_no_other_answer(self, same: Sequence[Entry]) -> None:
+        for entry in same:
+            if entry.is_listed and self._has_ledger and entry.ledger == self.ledger.id:
+                raise self._older_copy()
+            if entry.counts_apart:
+                raise MedprivError(
+                    f"{entry.path} has already answered run {self.run.study[:8]} for some of these "
+                    "patients. A run is answered only once, so use that ledger."
+                )
+
+    def _older_copy(self) -> MedprivError:
+        return MedprivError(
+            f"{self.binding.path}: this ledger is an older copy, and knows less of run "
+            f"{self.run.study[:8]} than was sent out. Restore the latest."
+        )
 
     @cached_property
     def _orders(self) -> set[int]:
@@ -303,17 +326,19 @@ class Account:
     def _has_ledger(self) -> bool:
         return self.binding.known_id is not None or usable(self.binding.path).exists()
 
-    @property
+    @cached_property
     def _counter(self) -> str:
-        """A ledger may have been copied for a second site, which then counts for itself."""
-        return f"{self.ledger.id} {self.run.id} {self.run.about.get('site', '')}"
+        """Copies of a ledger share a run's count, unless each has entered that run by itself."""
+        if not (entered := self.ledger.declared(self.run.id)):
+            raise self._older_copy()
+        return f"{self.ledger.id} {entered.id} {entered.started}"
 
     @cached_property
     def _start(self) -> Run | None:
         if not (earlier := self.binding.inherited):
             return None
-        budget, sent = EarlierRelease(earlier.epsilon, earlier.delta), self.run.about.get("sent")
-        return Run(earlier.run, budget, Purpose.START, about={"sent": True} if sent else {})
+        budget = EarlierRelease(earlier.epsilon, earlier.delta)
+        return Run(earlier.run, budget, Purpose.START, about={"sent": self.run.is_sent})
 
     def _owes_start(self, history: History) -> bool:
         """Nobody can tell from weights whom they saw, so all pay who were not in that study."""
@@ -323,15 +348,6 @@ class Account:
         return not (was_in or history.has(earlier.run))
 
     def _entry(self, run: Run) -> Entry:
-        cap = self.ledger.cap if self._has_ledger else self.binding.cap or Cap()
-        return Entry(usable(self.binding.path), "", cap, run)
-
-
-def _enter(tables: Tables, run: Run, patients: Sequence[Person]) -> None:
-    listed = {*tables.patients(run.id)}
-    if not tables.declared(run.id):
-        tables.add_run(run)
-    elif not listed:  # A run that began without a list already counts for everybody.
-        return
-    if new := [p.marks for p in patients if not {p.marks, (p.keyed_mark(tables.key),)} & listed]:
-        tables.add_patients(run.id, new)
+        if self._has_ledger:
+            return Entry(self.ledger.path, self.ledger.id, self.ledger.cap, run)
+        return Entry(usable(self.binding.path), "", self.binding.cap or Cap(), run)

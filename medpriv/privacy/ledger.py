@@ -14,7 +14,7 @@ from filelock import FileLock
 from medpriv._errors import MedprivError
 from medpriv._files import write_atomically
 from medpriv.privacy import database
-from medpriv.privacy.tables import Cap, Run, Tables, blank_ledger
+from medpriv.privacy.tables import Cap, Position, Run, Tables, blank_ledger
 
 MAX_ANSWER_BYTES = 900_000_000  # SQLite holds at most 1e9 in one value.
 #: Ledgers of a whole study. Their runs are also in the sites' ledgers, which know the patients.
@@ -26,11 +26,14 @@ EXPOSED = "study.exposed"
 class Ledger:
     """An existing ledger file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, only_to_read: bool = False) -> None:
+        """Checking every page takes time. A reader can rely on the checksums, if there are any."""
         self.path = usable(path)
         with database.transaction(self.path, write=False) as db:
-            database.require_whole_pages(db, self.path)
             tables = Tables(db)
+            if tables.format == 1 or not only_to_read:
+                database.require_whole_pages(db, self.path)
+                tables.lists()
         self.id, self.cap = tables.id, tables.cap
         database.warn_if_on_network(self.path.parent)
 
@@ -66,14 +69,18 @@ class Ledger:
         with self.tables() as tables:
             return tables.declared(run)
 
+    def position(self, run: str) -> Position:
+        with self.tables() as tables:
+            return tables.position(run)
+
     def runs(self) -> list[Run]:
         with self.tables() as tables:
             return list(map(tables.run, tables.lists()))
 
 
 def ledgers_in(folder: Path, *, below: bool = False) -> list[Path]:
-    found = sorted((folder.rglob if below else folder.glob)("[!.]*.ledger"))
-    return [path for path in found if is_of_patients(path) and not path.is_dir()]
+    found = (folder.rglob if below else folder.glob)("[!.]*.ledger")
+    return sorted((path for path in found if is_of_patients(path) and not path.is_dir()), key=str)
 
 
 def is_of_patients(path: Path) -> bool:

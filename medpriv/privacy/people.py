@@ -3,12 +3,12 @@
 import hashlib
 import hmac
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 from medpriv._names import identity
 
-#: The first letter of a mark says what it is a hash of.
+#: The first letter of a mark says what it is a hash of. A format 2 ledger's marks have none.
 ID, DICOM_ID, SCAN = "i", "p", "s"
 Marks = tuple[str, ...]
 
@@ -16,7 +16,7 @@ Marks = tuple[str, ...]
 class Person(NamedTuple):
     """A patient. Anyone who shares one of their marks is the same person."""
 
-    #: Their ID, for messages. It is never stored.
+    #: Their ID, if it is at hand. It is never stored.
     name: str
     #: The mark of their ID comes first.
     marks: Marks
@@ -31,10 +31,12 @@ class Person(NamedTuple):
         others |= {SCAN + signature[:16] for signature in scans}
         return cls(name, (_mark(ID, cohort, name), *sorted(others)), cohort)
 
-    def keyed_mark(self, key: str) -> str:
-        """Return the one mark that a format 2 ledger with this key lists them by."""
+    def keyed_marks(self, keys: Collection[str]) -> Marks:
+        """Return the marks that format 2 ledgers with these keys list their ID by."""
+        if not (self.name and any(keys)):
+            return ()
         name = _folded(self.name).encode(errors="surrogatepass")
-        return "" if self.cohort else hmac.digest(key.encode(), name, "sha256")[:16].hex()
+        return tuple(hmac.digest(key.encode(), name, "sha256")[:16].hex() for key in keys)
 
 
 def is_keyed(marks: Marks) -> bool:
@@ -42,7 +44,7 @@ def is_keyed(marks: Marks) -> bool:
 
 
 def _mark(kind: str, cohort: str, name: str) -> str:
-    text = f"{_folded(cohort)}\0{_folded(name)}".encode(errors="surrogatepass")
+    text = f"{cohort and _folded(cohort)}\0{_folded(name)}".encode(errors="surrogatepass")
     return kind + hashlib.sha256(text).hexdigest()[:16]
 
 

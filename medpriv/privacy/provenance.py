@@ -1,7 +1,6 @@
 """Knowing weights and labels that medpriv made by their content, wherever they are found."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -10,10 +9,11 @@ import numpy as np
 from pydantic import Field
 
 from medpriv._errors import MedprivError
+from medpriv._files import RESTORE, parse_json
 from medpriv._spec import Positive, Spec, digest
 
 MARK_BYTES = 8
-_MOST_VALUES, _FEWEST_OF_EACH_SIGN = 2**14, 64
+_MOST_VALUES, _FEWEST_ROUNDED_VALUES = 2**14, 8
 
 
 class Provenance(Spec):
@@ -38,8 +38,13 @@ class Provenance(Spec):
 
     @classmethod
     def in_metadata(cls, metadata: Mapping[str, str] | None, source: object) -> list[Self]:
-        stated = (metadata or {}).get("medpriv.privacy")
-        return [cls.stated_in(json.loads(stated), source)] if stated else []
+        if not (stated := (metadata or {}).get("medpriv.privacy")):
+            return []
+        try:
+            content = dict(parse_json(stated))
+        except (ValueError, TypeError) as error:
+            raise MedprivError(f"{source}: its note on privacy is damaged. {RESTORE}") from error
+        return [cls.stated_in(content, source)]
 
     def origin(self, of: Literal["model", "teachers"], name: str, sha256: str) -> "Origin":
         cost = (self.epsilon, self.delta) if self.private else (None, None)
@@ -65,30 +70,23 @@ def mark_of(content: bytes) -> bytes:
 def weight_marks(tensors: Iterable[Any]) -> set[bytes]:
     """Mark each tensor, so that one layer is enough, under any name and in any file format.
 
-    A large one is also marked by its signs, which a change of precision keeps.
+    Its copies in half precision are marked too.
     """
     import torch  # Reading a ledger needs none.
 
     marks = set()
     for tensor in tensors:
-        if (
-            torch.is_tensor(tensor)
-            and tensor.is_floating_point()
-            and tensor.numel() > 1
-            and not tensor.is_meta
-        ):
-            values = np.asarray(
-                tensor.detach()
-                .as_subclass(torch.Tensor)
-                .to_dense()
-                .flatten()[:_MOST_VALUES]
-                .float()
-                .cpu()
-            )
-            if values.min() < values.max():
-                marks.add(mark_of(values.tobytes()))
-            if min((signs := np.signbit(values)).sum(), (~signs).sum()) > _FEWEST_OF_EACH_SIGN:
-                marks.add(mark_of(np.packbits(signs).tobytes()))
+        has_values = torch.is_tensor(tensor) and not (
+            torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+        )
+        if has_values and tensor.is_floating_point():
+            plain = tensor.detach().as_subclass(torch.Tensor).to_dense()
+            values = plain.flatten()[:_MOST_VALUES].float().cpu()
+            # With too few different values, it may well be another network's by chance.
+            fewest = 2, _FEWEST_ROUNDED_VALUES, _FEWEST_ROUNDED_VALUES
+            for copy, least in zip((values, values.half(), values.bfloat16()), fewest, strict=True):
+                if len(np.unique(own := copy.float().numpy())) >= least:
+                    marks.add(mark_of(own.tobytes()))
     return marks
 
 

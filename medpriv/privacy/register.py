@@ -5,28 +5,42 @@ indexes them by person, so a patient's total does not depend on which ledger a r
 knows how far each run got, which shows up a ledger that was restored from a backup.
 """
 
+import logging
 import os
+import time
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, astuple, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 from filelock import FileLock
 from platformdirs import user_data_path
 
 from medpriv._errors import MedprivError
+from medpriv._files import writing
 from medpriv.privacy.budget import budget_from_dict
 from medpriv.privacy.journal import Append, Fact, Journal
 from medpriv.privacy.ledger import Ledger, ledgers_in
 from medpriv.privacy.lifetime import Entry
-from medpriv.privacy.people import SCAN, Marks, Person, is_keyed
-from medpriv.privacy.provenance import MARK_BYTES, Provenance, distinct
+from medpriv.privacy.listings import Listings
+from medpriv.privacy.people import Marks, is_keyed
+from medpriv.privacy.provenance import Provenance, distinct
+from medpriv.privacy.records import Cap, Run, now
 from medpriv.privacy.statement import Purpose
-from medpriv.privacy.tables import Cap, Run, Tables, now
+
+# A file's times move in ticks, so they cannot show a write that comes this soon after another.
+_TICK_NS = 20_000_000
+_COPIED_AT_ONCE = 25
+_REBUILT = (
+    "Warning: %s was missing, and has been made again from the ledgers. It no longer knows which "
+    "weights and labels medpriv made, nor any ledger that is gone. Restore any backup of it."
+)
+_log, _path = logging.getLogger("medpriv"), lru_cache(Path)
 
 
 def home_folder() -> Path:
@@ -48,67 +62,67 @@ class Register:
     """The runs, patients and products that one home folder knows of."""
 
     def __init__(self, home: Path) -> None:
-        self.home = home
-        self.journal = Journal(home / "register.sqlite", self._learn, self._forget)
-        self._forget()
+        self.home = home.absolute()
+        # Kept apart, so that a register that is lost or restored can find them all again.
+        self._paths_elsewhere = self.home / "ledgers-elsewhere.txt"
+        self.journal = Journal(self.home / "register.sqlite", self._learn, self._forget)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return register_in, (self.home,)
 
     def ledgers(self, cap: Cap | None = None) -> Path:
         """Return the folder for runs that name none. A ledger has one cap, so each has its own."""
-        below = f"cap-{cap.epsilon or 0!r}-{cap.delta or 0!r}" if cap else ""
+        below = f"cap-{float(cap.epsilon or 0)}-{float(cap.delta or 0)}" if cap else ""
         return self.home / "ledgers" / below
 
+    def require_writable(self) -> None:
+        nearest = next(
+            folder for folder in (self.home, *self.home.parents) if os.access(folder, os.F_OK)
+        )
+        files = filter(os.path.exists, [nearest, self.journal.path])
+        if not (nearest.is_dir() and all(os.access(each, os.W_OK) for each in files)):
+            raise MedprivError(
+                f"{self.home}: the standing record of privacy spending cannot be written here. "
+                "Allow that, or set MEDPRIV_HOME to a lasting folder that does. Move any record "
+                "there first: an empty folder knows of no spending."
+            )
+
     @contextmanager
-    def locked(self, folder: Path) -> Iterator[None]:
-        """Keep other runs from entering, also those of another home that shares these ledgers."""
+    def locked(self) -> Iterator[None]:
+        """Keep other runs from entering, and from raising a count."""
+        self.require_writable()
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(self.home / ".register.lock"), FileLock(folder / ".ledgers.lock"):
+        with FileLock(self.home / ".register.lock"):
             yield
 
-    def read(self, paths: Iterable[Path] = ()) -> list[str]:
+    def read(self, paths: Iterable[Path] = (), *, afresh: bool = False) -> list[str]:
         """Learn the runs in these ledgers, and return the ledgers' ids."""
         with self.journal.reading():
-            if not self._stamps:  # The register may be lost, or older than the home's ledgers.
-                self._stamps[self.home] = (), ""
-                self.read(ledgers_in(self.ledgers(), below=True))
-            return [self._read(path) for path in paths]
+            if not self._is_loaded:
+                self._load()
+            return [self._read(path.absolute(), afresh) for path in paths]
 
-    def runs_of(self, person: Person, sites: Collection[str] | None = None) -> set[int]:
-        """Return a person's places in ``entries``.
+    def read_folder(self, folder: Path, study: str, *, afresh: bool = False) -> dict[str, Path]:
+        """Learn a folder's ledgers, and return them by id. A ``study``'s sites share one look."""
+        with self.journal.reading():
+            if afresh or not study or self._looks.get(folder, ("",))[0] != study:
+                paths = ledgers_in(folder)
+                self._looks[folder] = study, dict(zip(self.read(paths), paths, strict=True))
+            return self._looks[folder][1]
 
-        Hospitals give their own IDs. So one that asks names its own ledgers as ``sites``, and an
-        ID that another hospital listed does not count.
-        """
-        keyed = (person.keyed_mark(key) for key in self._keys) if person.name else ()
-        marks, found = [*person.marks, *keyed], set[int]()
-        for mark in marks:
-            for listing in self._listings_with.get(mark, ()):
-                site, own = self._listings[listing]
-                is_theirs = sites is None or not site or site in sites or mark.startswith(SCAN)
-                if is_theirs and listing not in found:
-                    found.add(listing)
-                    marks += own
-        return set().union(*(self._entries_of[listing] for listing in found))
+    def paths(self, ledger: str) -> list[Path]:
+        """Return where a ledger and its copies are, as far as is known."""
+        return sorted(filter(Path.exists, self._paths.get(ledger, ())))
 
-    def adopt(self, unlisted: Iterable[int], patients: Sequence[Person]) -> None:
-        """Tie these patients' marks to their runs in earlier formats, which then follow them."""
-        everyone = [person.marks for person in patients]
-        keyed = ((*p.marks, p.keyed_mark(key)) for key in self._keys for p in patients)
-        known = [m for m in keyed if m[-1] in self._listings_with and ("", m) not in self._numbers]
-        if known or (unlisted and everyone):
-            with self.journal.writing() as append:
-                self._list(append, {}, "", known)
-                for entry in map(self.entries.__getitem__, unlisted):
-                    self._list(append, {"ledger": entry.ledger, "run": entry.run.id}, "", everyone)
-
-    def patients_in(self, places: Iterable[int]) -> list[Marks]:
-        wanted, pairs = {*places}, zip(self._listings, self._entries_of, strict=True)
-        return [marks for (_, marks), own in pairs if not wanted.isdisjoint(own)]
+    def tie(self, hospital: str, patients: Collection[Marks], places: Iterable[int] = ()) -> None:
+        """List these patients, and put them in runs whose ledgers do not list them."""
+        runs = {at: (self.entries[at].ledger, self.entries[at].id) for at in places}
+        if new := [marks for marks in patients if not self.listings.has(hospital, marks, runs)]:
+            with self._writing() as append:
+                self._list(append, {"runs": list(runs.values())}, hospital, new)
 
     def note(self, fact: Fact, numbers: bytes = b"") -> None:
-        with self.journal.writing() as append:
+        with self._writing() as append:
             append(fact, numbers)
 
     def note_product(self, marks: Collection[bytes], provenance: Provenance) -> None:
@@ -117,106 +131,134 @@ class Register:
 
     def recognise(self, marks: Collection[bytes]) -> list[Provenance]:
         """Return the studies that made any part of some weights or labels."""
+        wanted = set(array("Q", b"".join(marks)))
         with self.journal.reading():
-            return distinct(
-                Provenance(**made)
-                for made, own in self._products
-                if any(own[at : at + MARK_BYTES] in marks for at in range(0, len(own), MARK_BYTES))
-            )
+            found = (made for made, own in self._products if not wanted.isdisjoint(array("Q", own)))
+            return distinct(Provenance(**made) for made in found)
 
     def put_aside(self, study: str, by: str, reason: str = "") -> list[Entry]:
         """Stop counting a study that never left, on the word of ``by``. ``study`` may be cut."""
-        self.read()
-        if len(found := {e.run.study for e in self.entries if e.run.study.startswith(study)}) != 1:
-            raise MedprivError(
-                f"{len(found)} runs on record are named {study}; see medpriv ledger."
-            )
-        (study,) = found
-        own = [entry for entry in self.entries if entry.run.study == study]
-        if any(e.run.about.get("sent") or e.run.purpose == Purpose.START for e in own):
-            raise MedprivError(f"Run {study[:8]} was sent to others, so it cannot be set aside.")
-        for later in (entry.run for entry in self.entries):
-            if study in later.about.get("starts", ()) and later.study not in self.set_aside:
+        with self.locked():
+            self.read()
+            own = [entry for entry in self.entries if entry.run.study.startswith(study)]
+            if len(found := {entry.run.study for entry in own}) != 1:
                 raise MedprivError(
-                    f"Run {later.study[:8]} was built on run {study[:8]}. Set that aside first."
+                    f"{len(found)} runs on record are named {study}; see medpriv ledger."
                 )
-        if study not in self.set_aside:
-            note = {"set_aside": study, "by": by, "reason": reason, "date": now()}
-            self.note(note)
-            for path in {entry.path for entry in own}:
-                with suppress(MedprivError), Ledger(path).tables(write=True) as tables:
-                    tables.add_note(note)
-        return own
+            (study,) = found
+            if any(_may_have_left(entry.run) for entry in own):
+                raise MedprivError(
+                    f"Run {study[:8]} was sent to others, or its ledger cannot show that it was "
+                    "not. So it cannot be set aside."
+                )
+            for later in (entry.run for entry in self.entries):
+                if study in later.about.get("starts", ()) and later.study not in self.set_aside:
+                    raise MedprivError(
+                        f"Run {later.study[:8]} was built on run {study[:8]}. Set that aside first."
+                    )
+            if study not in self.set_aside:
+                self.note({"set_aside": study, "by": by, "reason": reason, "date": now()})
+            for path in {path for entry in own for path in self.paths(entry.ledger)}:
+                with Ledger(path).tables(write=True) as tables:
+                    if self.set_aside[study] not in tables.notes():
+                        tables.add_note(self.set_aside[study])
+            return own
 
     def require_not_set_aside(self, studies: Iterable[str]) -> None:
         self.read()
         for study in self.set_aside.keys() & {*studies}:
             raise MedprivError(
-                f"Run {study[:8]} was set aside as never leaving this hospital, so it cannot go "
-                "on, and nothing that it made can be used in another run."
+                f"Run {study[:8]} was set aside as never leaving this hospital. It cannot go on or "
+                "be released, and nothing that it made can be used in another run."
             )
 
     def _forget(self) -> None:
         self.entries: list[Entry] = []
         #: The places in ``entries`` by ledger, and then by run.
         self.places: dict[str, dict[str, int]] = defaultdict(dict)
-        self.unlisted: list[int] = []
+        #: The places of the runs that list nobody, by ledger.
+        self.unlisted: dict[str, list[int]] = defaultdict(list)
+        self.listings = Listings()
+        #: The keys of the format 2 ledgers that list patients.
+        self.keys: dict[str, str] = {}
+        #: The ledgers from which a site of each name has sent answers.
+        self.hospitals: dict[str, set[str]] = defaultdict(set)
         #: Who set each study aside, and when.
         self.set_aside: dict[str, Fact] = {}
         #: The runs that drew seeded noise.
         self.insecure: set[str] = set()
-        # A listing is one patient as some runs knew them, with the ledger if it is a hospital's.
-        self._listings: list[tuple[str, Marks]] = []
-        self._numbers: dict[tuple[str, Marks], int] = {}
-        self._listings_with: dict[str, list[int]] = defaultdict(list)
-        self._entries_of: list[list[int]] = []
-        self._keys: set[str] = set()
         self._lists: set[tuple[str, str, str]] = set()
         self._products: list[tuple[Mapping[str, Any], bytes]] = []
-        self._stamps: dict[Path, tuple[object, str]] = {}
+        self._found: dict[Path, tuple[object, str]] = {}
+        self._paths: dict[str, set[Path]] = defaultdict(set)
+        self._looks: dict[Path, tuple[str, dict[str, Path]]] = {}
+        self._elsewhere: set[Path] = set()
+        self._is_loaded = False
 
-    def _read(self, path: Path) -> str:
+    def _load(self) -> None:
+        """Read every ledger that it knows of, since one may be newer than the register."""
+        copied = {entry.path for entry in self.entries}
+        if self._paths_elsewhere.is_file():
+            lines = self._paths_elsewhere.read_bytes().split()
+            self._elsewhere = {Path(os.fsdecode(unquote_to_bytes(line))) for line in lines}
+        for path in (*ledgers_in(self.ledgers(), below=True), *sorted(self._elsewhere)):
+            try:
+                if os.access(path, os.F_OK):
+                    self._read(path)
+            except MedprivError as error:
+                if path not in copied:
+                    raise
+                _log.warning("Warning: %s Runs in other folders use the register's copy.", error)
+        if self.entries and not copied:
+            _log.warning(_REBUILT, self.journal.path)
+        self._is_loaded = True
+
+    def _read(self, path: Path, afresh: bool = False) -> str:
         status = path.stat()
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        if self._stamps.get(path, (None,))[0] != stamp:
-            with (ledger := Ledger(path)).tables() as tables:
-                if next(self._news(tables), None):
-                    with self.journal.writing() as append:
-                        for news in self._news(tables):
-                            self._copy(append, news, tables, path)
-            self._stamps[path] = stamp, ledger.id
-        return self._stamps[path][1]
+        if afresh or self._found.get(path, (None,))[0] != stamp:
+            is_settled = abs(time.time_ns() - status.st_mtime_ns) > _TICK_NS
+            with (ledger := Ledger(path, only_to_read=True)).tables() as tables:
+                lists, notes = tables.lists(), tables.notes()
+            if lists:
+                self.note_path(path)
+            news = [each for each in lists.items() if (ledger.id, *each) not in self._lists]
+            for at in range(0, len(news), _COPIED_AT_ONCE):
+                self._copy(ledger, dict(news[at : at + _COPIED_AT_ONCE]))
+            for note in notes:
+                if note["set_aside"] not in self.set_aside:
+                    self.note(note)
+            self._found[path] = stamp if is_settled else None, ledger.id
+            self._paths[ledger.id].add(path)
+        return self._found[path][1]
 
-    def _news(self, tables: Tables) -> Iterator[Fact]:
-        for run, listed in tables.lists().items():
-            if (tables.id, run, listed) not in self._lists:
-                yield {"ledger": tables.id, "run": run, "list": listed}
-        for note in tables.notes():
-            if "set_aside" in note and note["set_aside"] not in self.set_aside:
-                yield note
+    def note_path(self, path: Path) -> None:
+        """Remember a ledger that lies outside the home."""
+        is_found_here = path.is_relative_to(self.ledgers()) and path.suffix == ".ledger"
+        if not (is_found_here or path in self._elsewhere):
+            self.require_writable()
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with writing(self._paths_elsewhere), self._paths_elsewhere.open("a") as stream:
+                stream.write(f"\n{quote(os.fsencode(path))}")
+            self._elsewhere.add(path)
 
-    def _copy(self, append: Append, news: Fact, tables: Tables, path: Path) -> None:
-        if "run" not in news:
-            return append(news, b"")
-        run, patients = tables.run(news["run"]), tables.patients(news["run"])
-        key = tables.key if any(map(is_keyed, patients)) else ""
-        own: dict[str, Any] = {"path": str(path), "cap": astuple(tables.cap), "key": key}
-        own |= {
-            "purpose": run.purpose,
-            "budget": asdict(run.budget),
-            "started": run.started,
-            "about": run.about,
-        }
-        self._list(
-            append, {**news, **own}, tables.id if key or run.about.get("sent") else "", patients
-        )
-        if not run.secure:
-            append({"insecure": run.id}, b"")
+    def _copy(self, ledger: Ledger, lists: Mapping[str, str]) -> None:
+        with ledger.tables() as tables:
+            runs = [(tables.run(name), tables.patients(name)) for name in lists]
+        own = {"ledger": ledger.id, "path": str(ledger.path), "cap": astuple(ledger.cap)}
+        with self._writing() as append:
+            for run, patients in runs:
+                key = tables.key if any(map(is_keyed, patients)) else ""
+                fact = {"run": asdict(replace(run, events=())), "list": lists[run.id], "key": key}
+                self._list(append, own | fact, ledger.id if run.is_sent else "", patients)
 
-    def _list(self, append: Append, fact: Fact, site: str, patients: Sequence[Marks]) -> None:
-        new = [marks for marks in patients if (site, marks) not in self._numbers]
-        known = [self._numbers[site, marks] for marks in patients if (site, marks) in self._numbers]
-        append({**fact, "site": site, "new": new}, array("I", known).tobytes())
+    def _writing(self) -> AbstractContextManager[Append]:
+        self.require_writable()
+        return self.journal.writing()
+
+    def _list(self, append: Append, fact: Fact, hospital: str, patients: Iterable[Marks]) -> None:
+        new, known = self.listings.encode(hospital, patients)
+        append({**fact, "hospital": hospital, "new": new}, known)
 
     def _learn(self, fact: Fact, numbers: bytes) -> None:
         if "made" in fact:
@@ -226,24 +268,30 @@ class Register:
         elif "insecure" in fact:
             self.insecure.add(fact["insecure"])
         else:
-            places = [self._enter(fact)] if "run" in fact else []
-            for listing in array("I", numbers):
-                self._entries_of[listing] += places
-            for marks in map(tuple, fact["new"]):
-                self._numbers[fact["site"], marks] = listing = len(self._listings)
-                self._listings.append((fact["site"], marks))
-                self._entries_of.append([*places])
-                for mark in marks:
-                    self._listings_with[mark].append(listing)
+            tied = [self.places[ledger][run] for ledger, run in fact.get("runs", ())]
+            places = [self._enter(fact)] if "run" in fact else tied
+            self.listings.add(fact["hospital"], map(tuple, fact["new"]), numbers, places)
 
     def _enter(self, fact: Fact) -> int:
-        ledger, name, place = fact["ledger"], fact["run"], len(self.entries)
-        if "list" in fact:
-            self._lists.add((ledger, name, fact["list"]))
-            self._keys.update(filter(None, [fact["key"]]))
-        if self.places[ledger].setdefault(name, place) == place:
-            run = Run(name, budget_from_dict(fact["budget"]), fact["purpose"], about=fact["about"])
-            run, cap = replace(run, started=fact["started"]), Cap(*fact["cap"])
-            self.entries.append(Entry(Path(fact["path"]), ledger, cap, run, bool(fact["list"])))
-            self.unlisted += [] if fact["list"] else [place]
-        return self.places[ledger][name]
+        ledger, place, is_listed = fact["ledger"], len(self.entries), bool(fact["list"])
+        run = Run(**fact["run"] | {"budget": budget_from_dict(fact["run"]["budget"]), "events": ()})
+        self._lists.add((ledger, run.id, fact["list"]))
+        if fact["key"]:
+            self.keys[ledger] = fact["key"]
+        if "site" in run.about:
+            self.hospitals[run.about["site"]].add(ledger)
+        if not run.secure:
+            self.insecure.add(run.id)
+        if self.places[ledger].setdefault(run.id, place) == place:
+            self.entries.append(
+                Entry(_path(fact["path"]), ledger, Cap(*fact["cap"]), run, is_listed)
+            )
+            if not is_listed:
+                self.unlisted[ledger].append(place)
+        return self.places[ledger][run.id]
+
+
+def _may_have_left(run: Run) -> bool:
+    """Earlier releases did not note what a site sent out, but it never sent these."""
+    stayed = run.purpose.startswith((Purpose.DPSGD, Purpose.POOLED_DPSGD, Purpose.KMEANS))
+    return not (run.is_on_one_machine or (stayed and not run.is_sent))

@@ -1,158 +1,61 @@
 """A ledger's tables, and the checksums that cover them.
 
-One checksum, the seal, covers the ledger's own row, its notes and each run's row. A run's row holds
-the checksums of its charges and its patients, and an answer has its own. So everything that is read
-can be checked, and adding a charge does not require reading the earlier ones.
+A run's row holds the checksums of its charges and its patients, and has one of its own, as has
+each answer. The ledger's row holds the total of the runs' and the notes' checksums, under a seal.
+So all that is read can be checked, and a charge reads no other run and no earlier charge.
 """
 
-import hashlib
 import json
 import secrets
 import sqlite3
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
-from functools import reduce
-from typing import Any, NamedTuple
+from dataclasses import asdict, replace
+from functools import lru_cache, reduce
+from typing import Any
 
 from medpriv.privacy import format1
-from medpriv.privacy.budget import Budget, budget_from_dict
 from medpriv.privacy.database import DamageError
-from medpriv.privacy.events import AnyEvent, Event, PureEvent, merge_repeats
-from medpriv.privacy.people import Marks
+from medpriv.privacy.events import AnyEvent, merge_repeats
+from medpriv.privacy.people import Marks, Person
+from medpriv.privacy.records import Answer, Cap, Charge, Position, Run, RunRow, chain, checksum, now
+
+__all__ = ["FORMAT", "Answer", "Cap", "Position", "Run", "Tables", "blank_ledger"]
 
 FORMAT = 3
-
-_SEALED_TABLES = (
+_TABLES = (
     "ledger (format INTEGER, id TEXT, rule TEXT, max_epsilon REAL, max_delta REAL, key TEXT, "
-    "seal TEXT)",
-    "runs (id TEXT, purpose TEXT, budget TEXT, started TEXT, released INTEGER, used REAL, "
-    "charges_sum TEXT, patients_sum TEXT, answer_sum TEXT, about TEXT)",
+    "total TEXT, seal TEXT)",
+    "runs (id TEXT PRIMARY KEY, purpose TEXT, budget TEXT, started TEXT, released INTEGER, "
+    "used REAL, charges_sum TEXT, patients_sum TEXT, answer_sum TEXT, about TEXT, own_sum TEXT)",
     "notes (note TEXT)",
-)
-# Earlier formats have these tables too, so a migration copies no answer.
-_KEPT_TABLES = (
+    # Earlier formats have these two as well, so a migration copies no answer.
     "patients (run TEXT, hashes TEXT)",
     "charges (run TEXT, released INTEGER, used REAL, sampling_rate REAL, noise_multiplier REAL, "
     "count INTEGER, secure INTEGER, answer BLOB, PRIMARY KEY (run, released))",
 )
-
-
-@dataclass(frozen=True)
-class Cap:
-    """The most that a patient may spend in all their runs. ``None`` sets no limit."""
-
-    epsilon: float | None = None
-    delta: float | None = None
-    #: How runs are counted against it. A ledger keeps the rule that it was created with.
-    rule: str = field(default="filters", compare=False)
-
-    @classmethod
-    def given(cls, epsilon: float | None, delta: float | None) -> "Cap | None":
-        return cls(epsilon, delta) if epsilon or delta else None
-
-    def __str__(self) -> str:
-        limits = {"epsilon": self.epsilon, "delta": self.delta}
-        return " and ".join(f"{name} {limit:g}" for name, limit in limits.items() if limit)
-
-
-@dataclass(frozen=True)
-class Run:
-    """A run's budget, and the noisy sums charged to it so far."""
-
-    id: str
-    budget: Budget
-    purpose: str = ""
-    events: tuple[AnyEvent, ...] = ()
-    secure: bool = True
-    started: str = field(default_factory=lambda: now())
-    #: ``study``, the ``starts`` that it built on, and the ``site`` if its answers were sent out.
-    about: Mapping[str, Any] = field(default_factory=dict, compare=False)
-
-    @property
-    def study(self) -> str:
-        """A study is one run in each of its ledgers, and more if it validates or exposes."""
-        return str(self.about.get("study", self.id))
-
-
-class Answer(NamedTuple):
-    """What a round gave, and the hash of what was asked in it."""
-
-    asked: str
-    #: ``None`` if the round was paid for, but its values were never made or are no longer kept.
-    values: bytes | None
-
-
-def now() -> str:
-    return f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
-
-
-class Position(NamedTuple):
-    """How far a run is: how many noisy sums it drew, and what share of its budget they used."""
-
-    released: int = 0
-    used: float = 0.0
-
-
-class _RunRow(NamedTuple):
-    """A row of the table ``runs``. An empty checksum means that there is nothing to check."""
-
-    id: str
-    purpose: str
-    budget: str
-    started: str
-    released: int = 0
-    used: float = 0.0
-    charges_sum: str = ""
-    patients_sum: str = ""
-    #: Of the one answer that a run of an earlier format may have.
-    answer_sum: str = ""
-    about: str = "{}"
-
-    def read_budget(self) -> Budget:
-        return budget_from_dict(json.loads(self.budget))
-
-    def read(self) -> Run:
-        about = json.loads(self.about)
-        return Run(self.id, self.read_budget(), self.purpose, started=self.started, about=about)
-
-
-class _Charge(NamedTuple):
-    """A row of the table ``charges``, without its run and its answer."""
-
-    released: int
-    used: float
-    #: A pure event has none.
-    sampling_rate: float | None
-    noise_multiplier: float
-    repeats: int
-    secure: int
-
-    def event(self) -> AnyEvent:
-        if self.sampling_rate is None:
-            return PureEvent(self.noise_multiplier, self.repeats)
-        return Event(self.sampling_rate, self.noise_multiplier, self.repeats)
+_UNSEALED = "its cap or its runs do not match their checksum"
+_DAMAGED_ANSWER = "a stored answer does not match its checksum"
 
 
 class Tables:
     """What a ledger holds during one transaction. Nothing is returned unchecked."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db, self._notes = db, list[tuple[str]]()
+        self._db, self._total = db, _total([])
+        self._earlier_rows: dict[str, RunRow] = {}
         match db.execute("SELECT * FROM ledger").fetchall():
-            case [(2 | 3 as version, str(name), str(rule), epsilon, delta, str(key), seal)]:
-                self.id, self.cap, self.key = name, Cap(epsilon, delta, rule), key
-                self._format = version
+            case [(3, str(name), str(rule), epsilon, delta, str(key), str(total), seal)]:
+                self.format, self.id, self.cap, self.key = 3, name, Cap(epsilon, delta, rule), key
+                self._total = total
+                _require(seal == checksum([*self._header, total]), _UNSEALED)
+            case [(2, str(name), "sum", epsilon, delta, str(key), seal)]:
+                self.format, self.id, self.cap, self.key = 2, name, Cap(epsilon, delta, "sum"), key
                 rows = db.execute("SELECT * FROM runs ORDER BY rowid").fetchall()
-                if version > 2:
-                    self._notes = db.execute("SELECT * FROM notes ORDER BY rowid").fetchall()
-                if seal != self._seal(rows):
-                    raise DamageError("its cap or its runs do not match their checksum")
-                self._runs = {row[0]: _RunRow(*row) for row in rows}
+                _require(seal == checksum([self._header, rows]), _UNSEALED)
+                self._earlier_rows = {row[0]: RunRow(*row) for row in rows}
             case [(1, str(name), "sum", epsilon, delta)]:
-                self.id, self.cap, self.key = name, Cap(epsilon, delta, "sum"), ""
-                self._format = 1
+                self.format, self.id, self.cap, self.key = 1, name, Cap(epsilon, delta, "sum"), ""
                 self._read_format1()
             case [(int(version), *_)] if version > FORMAT:
                 raise sqlite3.DatabaseError(
@@ -163,92 +66,144 @@ class Tables:
 
     def declared(self, run: str) -> Run | None:
         """Return a run without its charges."""
-        return self._runs[run].read() if run in self._runs else None
+        return row.read() if (row := self._find(run)) else None
 
     def position(self, run: str) -> Position:
-        row = self._runs.get(run)
-        return Position(row.released, row.used) if row else Position()
+        return Position(row.released, row.used) if (row := self._find(run)) else Position()
 
     def lists(self) -> dict[str, str]:
         """Return each run's id, with a checksum that changes when it lists more patients."""
-        return {run: row.patients_sum for run, row in self._runs.items()}
+        return {row.id: row.patients_sum for row in self._everything()[0]}
+
+    def notes(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, self._everything()[1]))
 
     def run(self, run: str) -> Run:
-        if reduce(_chain, charges := self._charges(run), "") != self._runs[run].charges_sum:
-            raise DamageError("a run's charges do not match their checksum")
+        row, charges = self._row(run), self._charges(run)
+        is_whole = reduce(chain, charges, "") == row.charges_sum
+        _require(is_whole, "a run's charges do not match their checksum")
         events = tuple(merge_repeats(charge.event() for charge in charges))
-        secure = all(charge.secure for charge in charges)
-        return replace(self._runs[run].read(), events=events, secure=secure)
+        return replace(row.read(), events=events, secure=all(each.secure for each in charges))
 
     def patients(self, run: str) -> list[Marks]:
         """Return the marks of each patient whom a run lists."""
-        if run not in self._runs or not (expected := self._runs[run].patients_sum):
+        if not ((row := self._find(run)) and row.patients_sum):
             return []
         found = self._db.execute("SELECT hashes FROM patients WHERE run = ?", (run,)).fetchone()
-        if not found or checksum(found[0]) != expected:
-            raise DamageError("a run's patients do not match their checksum")
+        is_whole = found and checksum(found[0]) == row.patients_sum
+        _require(is_whole, "a run's patients do not match their checksum")
         return [tuple(patient.split(",")) for patient in found[0].split()]
-
-    def notes(self) -> list[dict[str, Any]]:
-        return [json.loads(note) for (note,) in self._notes]
 
     def answer(self, run: str, released: int) -> Answer | None:
         """Return the answer that brought a run to this many noisy sums, if it is that far."""
-        if self.position(run).released < released:
+        if not (row := self._find(run)) or row.released < released:
             return None
-        columns = "answer, asked, answer_sum" if self._format > 2 else "answer, NULL, NULL"
+        columns = "answer, asked, answer_sum" if self.format == FORMAT else "answer, NULL, NULL"
         query = f"SELECT {columns} FROM charges WHERE run = ? AND released = ?"
-        if not (found := self._db.execute(query, (run, released)).fetchone()):
-            raise DamageError("a charge is missing")
+        found = self._db.execute(query, (run, released)).fetchone()
+        _require(found, "a charge is missing")
         values, asked, stated = found
-        if self._format == 1:
+        if self.format == 1:
             format1.require_readable(values)
-        elif stated is None:
-            if ((values and checksum(values)) or "") != self._runs[run].answer_sum or asked:
-                raise DamageError("a stored answer does not match its checksum")
-        elif stated != _answer_sum(run, released, Answer(asked, values)):
-            raise DamageError("a stored answer does not match its checksum")
+        elif stated is None:  # It has no answer, or one from an earlier format.
+            own = "" if values is None else checksum(values)
+            _require(own == row.answer_sum and asked is None, _DAMAGED_ANSWER)
+        else:
+            _require(stated == _answer_sum(run, released, Answer(asked, values)), _DAMAGED_ANSWER)
         return Answer(asked or "", values)
 
-    def add_run(self, run: Run) -> None:
-        self._migrate()
-        budget, about = json.dumps(asdict(run.budget)), json.dumps(run.about)
-        self._save(_RunRow(run.id, run.purpose, budget, run.started, about=about))
-
-    def add_patients(self, run: str, patients: Iterable[Marks]) -> None:
-        self._migrate()
-        listed = " ".join(sorted(map(",".join, {*patients, *self.patients(run)})))
-        self._db.execute("DELETE FROM patients WHERE run = ?", (run,))
-        self._db.execute("INSERT INTO patients VALUES (?, ?)", (run, listed))
-        self._save(self._runs[run]._replace(patients_sum=checksum(listed)))
+    def enter(self, run: Run, patients: Sequence[Person]) -> None:
+        """Add a run as started now, or list more patients in one that is here."""
+        listed = {*self.patients(run.id)}
+        if not self._find(run.id):
+            self._migrate()
+            budget, about = json.dumps(asdict(run.budget)), json.dumps(run.about)
+            self._insert(RunRow(run.id, run.purpose, budget, now(), about=about))
+        elif not listed:  # A run that began without a list already counts for everybody.
+            return
+        keys = [self.key] if listed else []
+        if new := {p.marks for p in patients if listed.isdisjoint((p.marks, p.keyed_marks(keys)))}:
+            self._migrate()
+            text = " ".join(sorted(map(",".join, listed | new)))
+            self._db.execute("DELETE FROM patients WHERE run = ?", (run.id,))
+            self._db.execute("INSERT INTO patients VALUES (?, ?)", (run.id, text))
+            self._update(row := self._row(run.id), row._replace(patients_sum=checksum(text)))
 
     def add_note(self, note: Mapping[str, Any]) -> None:
         self._migrate()
-        self._notes.append((json.dumps(note),))
-        self._db.execute("INSERT INTO notes VALUES (?)", self._notes[-1])
-        self._save()
+        self._db.execute("INSERT INTO notes VALUES (?)", (text := json.dumps(note),))
+        self._seal(checksum(text))
 
     def add_charge(
         self, run: str, after: Position, event: AnyEvent, secure: bool, answer: Answer | None
     ) -> None:
         self._migrate()
-        # Convert to the types that SQLite will give back, or the checksum would not match.
-        rate = float(event.sampling_rate) if isinstance(event, Event) else None
-        released, used = int(after.released), float(after.used)
-        noise, count = float(event.noise_multiplier), int(event.count)
-        charge = _Charge(released, used, rate, noise, count, int(secure))
+        row, charge = self._row(run), Charge.of(after, event, secure)
         insert = "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)"
         self._db.execute(insert, (run, *charge))
         if answer:
-            self._store(run, released, answer)
-        self._save(_after(self._runs[run], charge))
+            self._store(run, charge.released, answer)
+        self._update(row, row.after(charge))
 
     def drop_large_answers(self, run: str, larger_than: int) -> None:
         """Keep only what was asked in those rounds, so that none can be answered again."""
         self._migrate()
-        query = "SELECT released, asked FROM charges WHERE run = ? AND length(answer) > ?"
-        for released, asked in self._db.execute(query, (run, larger_than)).fetchall():
-            self._store(run, released, Answer(asked, None))
+        query = "SELECT released FROM charges WHERE run = ? AND length(answer) > ?"
+        for (released,) in self._db.execute(query, (run, larger_than)).fetchall():
+            if answer := self.answer(run, released):
+                self._store(run, released, answer._replace(values=None))
+
+    @property
+    def _header(self) -> tuple[object, ...]:
+        return self.format, self.id, self.cap.rule, self.cap.epsilon, self.cap.delta, self.key
+
+    def _find(self, run: str) -> RunRow | None:
+        if self.format < FORMAT:
+            return self._earlier_rows.get(run)
+        if found := self._db.execute("SELECT * FROM runs WHERE id = ?", (run,)).fetchone():
+            return _checked(found)
+        # Only all the rows together can show that one is not lost.
+        _require(run not in self.lists(), _UNSEALED)
+        return None
+
+    def _row(self, run: str) -> RunRow:
+        if not (row := self._find(run)):
+            raise DamageError("a run is missing, so it may be an older copy")
+        return row
+
+    def _everything(self) -> tuple[list[RunRow], list[str]]:
+        if self.format < FORMAT:
+            return list(self._earlier_rows.values()), []
+        found = self._db.execute("SELECT * FROM runs ORDER BY rowid").fetchall()
+        notes = [note for (note,) in self._db.execute("SELECT note FROM notes ORDER BY rowid")]
+        rows, sums = list(map(_checked, found)), [row[-1] for row in found]
+        _require(_total([*sums, *map(checksum, notes)]) == self._total, _UNSEALED)
+        return rows, notes
+
+    def _charges(self, run: str) -> list[Charge]:
+        query = (
+            "SELECT released, used, sampling_rate, noise_multiplier, count, secure FROM charges "
+            "WHERE run = ? ORDER BY released"
+        )
+        return [Charge(*row) for row in self._db.execute(query, (run,))]
+
+    def _insert(self, row: RunRow) -> None:
+        self._db.execute(f"INSERT INTO runs VALUES (?{', ?' * len(row)})", (*row, checksum(row)))
+        self._seal(checksum(row))
+
+    def _update(self, old: RunRow, new: RunRow) -> None:
+        self._db.execute(
+            "UPDATE runs SET released = ?, used = ?, charges_sum = ?, patients_sum = ?, "
+            "own_sum = ? WHERE id = ?",
+            (new.released, new.used, new.charges_sum, new.patients_sum, checksum(new), new.id),
+        )
+        self._seal(checksum(new), f"-{checksum(old)}")
+
+    def _seal(self, *changes: str) -> None:
+        """Change the total only by what was written, so that damage elsewhere stays visible."""
+        self._total = total = _total([self._total, *changes])
+        seal = checksum([*self._header, total])
+        self._db.execute("UPDATE ledger SET total = ?, seal = ?", (total, seal))
 
     def _store(self, run: str, released: int, answer: Answer) -> None:
         self._db.execute(
@@ -257,52 +212,32 @@ class Tables:
             (*answer, _answer_sum(run, released, answer), run, released),
         )
 
-    def _save(self, *rows: _RunRow) -> None:
-        """Write runs' rows and the seal. Sealing values from memory keeps damage visible."""
-        for row in rows:
-            self._runs[row.id] = row
-            place, marks = list(self._runs).index(row.id) + 1, ", ?" * len(row)
-            insert = f"REPLACE INTO runs (rowid, {', '.join(row._fields)}) VALUES (?{marks})"
-            self._db.execute(insert, (place, *row))
-        self._db.execute("UPDATE ledger SET seal = ?", (self._seal(list(self._runs.values())),))
-
-    def _seal(self, rows: list[Any]) -> str:
-        return checksum([self._header(), rows, *self._notes])
-
-    def _header(self) -> tuple[object, ...]:
-        return self._format, self.id, self.cap.rule, self.cap.epsilon, self.cap.delta, self.key
-
-    def _charges(self, run: str) -> list[_Charge]:
-        query = (
-            "SELECT released, used, sampling_rate, noise_multiplier, count, secure FROM charges "
-            "WHERE run = ? ORDER BY released"
-        )
-        return [_Charge(*row) for row in self._db.execute(query, (run,))]
-
     def _read_format1(self) -> None:
-        self._runs = {}
+        budgets = []
         with format1.as_damage():
             for columns in format1.run_rows(self._db):
-                row, charges = _RunRow(*columns), self._charges(columns[0])
+                row, charges = RunRow(*columns), self._charges(columns[0])
+                budgets.append(row.read().budget)
                 steps = [(c.event(), c.released, c.used, c.secure) for c in charges]
-                format1.require_consistent(row.read_budget(), steps)
-                self._runs[row.id] = reduce(_after, charges, row)
-            budgets = [row.read_budget() for row in self._runs.values()]
+                format1.require_consistent(budgets[-1], steps)
+                self._earlier_rows[row.id] = reduce(RunRow.after, charges, row)
             format1.require_within(self.cap.epsilon, [budget.epsilon for budget in budgets])
             format1.require_within(self.cap.delta, [budget.delta for budget in budgets])
 
     def _migrate(self) -> None:
         """Turn an earlier format into this one, inside the transaction of the first write."""
-        if self._format == FORMAT:
+        if self.format == FORMAT:
             return
-        for run, row in self._runs.items() if self._format == 1 else ():
+        rows = self._earlier_rows
+        for run, row in rows.items() if self.format == 1 else ():
             if row.released and (answer := self.answer(run, row.released)) and answer.values:
-                self._runs[run] = row._replace(answer_sum=checksum(answer.values))
+                rows[run] = row._replace(answer_sum=checksum(answer.values))
         self._db.execute("DROP TABLE ledger")
         self._db.execute("DROP TABLE runs")
-        self._format = FORMAT
-        _create_tables(self._db, self._header())
-        self._save(*self._runs.values())
+        self.format = FORMAT
+        _create_tables(self._db, self._header)
+        for row in rows.values():
+            self._insert(row)
 
 
 def blank_ledger(cap: Cap) -> bytes:
@@ -313,27 +248,28 @@ def blank_ledger(cap: Cap) -> bytes:
 
 
 def _create_tables(db: sqlite3.Connection, header: tuple[object, ...]) -> None:
-    for table in (*_SEALED_TABLES, *_KEPT_TABLES):
+    for table in _TABLES:
         db.execute(f"CREATE TABLE IF NOT EXISTS {table}")
     for column in ("asked", "answer_sum"):
         db.execute(f"ALTER TABLE charges ADD {column} TEXT")
-    db.execute("INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?, ?)", (*header, checksum([header, []])))
+    sealed = [*header, _total([])]
+    db.execute("INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*sealed, checksum(sealed)))
+
+
+@lru_cache(maxsize=1024)
+def _checked(columns: tuple[Any, ...]) -> RunRow:
+    _require(checksum(columns[:-1]) == columns[-1], _UNSEALED)
+    return RunRow(*columns[:-1])
+
+
+def _total(checksums: Iterable[str]) -> str:
+    return f"{sum(int(each, 16) for each in checksums) % 2**256:064x}"
 
 
 def _answer_sum(run: str, released: int, answer: Answer) -> str:
     return checksum([run, released, answer.asked, checksum(answer.values)])
 
 
-def _after(row: _RunRow, charge: _Charge) -> _RunRow:
-    chained = _chain(row.charges_sum, charge)
-    return row._replace(released=charge.released, used=charge.used, charges_sum=chained)
-
-
-def _chain(earlier: str, charge: _Charge) -> str:
-    return checksum([earlier, charge])
-
-
-def checksum(value: object) -> str:
-    # Damage can turn any value into bytes, which JSON does not know.
-    content = value if isinstance(value, bytes) else json.dumps(value, default=repr).encode()
-    return hashlib.sha256(content).hexdigest()
+def _require(condition: object, finding: str) -> None:
+    if not condition:
+        raise DamageError(finding)

@@ -18,12 +18,13 @@ from medpriv.dpsgd.gradients import plain
 from medpriv.dpsgd.ids import Withheld, parse_ids, person_of
 from medpriv.dpsgd.lightning import refusals
 from medpriv.dpsgd.lightning.fit import Options, UsersFit
-from medpriv.dpsgd.lightning.history import Record, charges_by_run, origins_of
+from medpriv.dpsgd.lightning.history import Record, origins_of, tag_as_loaded
 from medpriv.dpsgd.lightning.hyperparameters import WITHHELD, withhold_ids
 from medpriv.dpsgd.lightning.release import FinalWeights, write_release
-from medpriv.dpsgd.lightning.steps import CHECKPOINT_KEY, PrivateSteps
+from medpriv.dpsgd.lightning.steps import CHECKPOINT_FORMAT, CHECKPOINT_KEY, PrivateSteps
 from medpriv.dpsgd.lightning.takeover import callbacks_of
 from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
+from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.statement import Statement
 from medpriv.privacy.tables import Cap
 
@@ -122,8 +123,9 @@ class DifferentialPrivacy(PrivateSteps):
     def __getstate__(self) -> dict[str, Any]:
         options, ids = self._options, self._options.patient_ids
         # The callback may be saved as a hyperparameter. Only a training process gets the real IDs.
-        if isinstance(ids, list) and not multiprocessing.context.get_spawning_popen():
-            marks = (person_of(patient, options.record.cohort).marks[0] for patient in ids)
+        is_spawning = multiprocessing.context.get_spawning_popen()
+        if isinstance(ids, list) and ids != list(range(len(ids))) and not is_spawning:
+            marks = (person_of(patient, options.record.cohort).marks for patient in ids)
             options = replace(options, patient_ids=list(map(Withheld, marks)))
         return vars(self) | {"_options": options, "_fit": None, "_weights": FinalWeights()}
 
@@ -146,8 +148,7 @@ class DifferentialPrivacy(PrivateSteps):
         the report.
         """
         statement = replace(self._statement(), method="dpsgd")
-        checkpoints = self._fit.checkpoints if isinstance(self._fit, UsersFit) else []
-        weights = self._weights.read(self._options.note.read(), checkpoints)
+        weights = self._weights.read(self._options.note.read())
         write_release(Path(folder).expanduser().resolve(), weights, statement, name, purpose)
 
     def _statement(self) -> Statement:
@@ -166,6 +167,8 @@ class DifferentialPrivacy(PrivateSteps):
         if sum(isinstance(c, DifferentialPrivacy) for c in callbacks_of(trainer)) > 1:
             raise MedprivError("A Trainer takes only one DifferentialPrivacy callback.")
         refusals.check_trainer(trainer, module)
+        if not hasattr(self._options, "record"):
+            raise MedprivError("An earlier release saved this callback. Create a new one.")
         if isinstance(ids := self._options.patient_ids, list):
             withhold_ids(ids, trainer, module)
         elif ids == WITHHELD:
@@ -177,7 +180,15 @@ class DifferentialPrivacy(PrivateSteps):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._weights.follow(pl_module)
+        assert isinstance(self._fit, UsersFit)
+        self._weights = FinalWeights(self._options.note.read(), pl_module, self._fit.checkpoints)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        if trainer.state.fn != "fit" and CHECKPOINT_KEY in checkpoint:
+            tag_as_loaded(pl_module, checkpoint[CHECKPOINT_KEY])
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -188,17 +199,19 @@ class DifferentialPrivacy(PrivateSteps):
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         if CHECKPOINT_KEY not in checkpoint and (note := self._options.note.read()):
             # The fit ran in another process.
-            charges = charges_by_run(map(Path, note["ledgers"])).get(note["run"], 0)
-            checkpoint[CHECKPOINT_KEY] = note | {"releases": {note["run"]: charges}, "schedule": {}}
+            run, ledger = note["run"], Path(note["ledgers"][-1])
+            releases = {run: Ledger(ledger).position(run).released} if ledger.exists() else {}
+            own = {"format": CHECKPOINT_FORMAT, "releases": releases, "schedule": {}}
+            checkpoint[CHECKPOINT_KEY] = note | own
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
         if stage == "fit":
-            self._weights.keep(self._options.note.read(), trainer)
+            self._weights.keep(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         if trainer.state.fn == "fit":
-            self._weights.forget()  # Nobody knows what the module holds now.
+            self._weights.forget_if_unfinished()
         super().on_exception(trainer, pl_module, exception)

@@ -1,6 +1,5 @@
 """One ``fit`` of a user's own module: its cohort, its run, and the checks on their code."""
 
-import secrets
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -26,7 +25,7 @@ from medpriv.dpsgd.run import PrivateRun
 from medpriv.dpsgd.schedules import make_schedule
 from medpriv.dpsgd.settings import Plan, Settings
 from medpriv.privacy.accounting import check_target
-from medpriv.privacy.provenance import Provenance, distinct, weight_marks
+from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.randomness import Randomness
 
 
@@ -86,7 +85,7 @@ class UsersFit(Fit):
                 "any random split, as with seed_everything, and sort lists of files."
             )
         self._first_marks = weight_marks(self.module.state_dict().values())
-        note = ranks.from_first(lambda: self._choose_run(plan)) | {"patients": patients}
+        note = {**ranks.from_first(lambda: self._choose_run(plan)), "patients": patients}
         schedule = make_schedule(Plan(settings, self.rate, note["steps"], patients))
         if note["run"] == self.saved.get("run"):
             schedule.state |= self.saved["schedule"]
@@ -96,7 +95,7 @@ class UsersFit(Fit):
 
         def admit() -> dict[str, Any]:
             accounts.append(account := options.record.account(note, schedule.budget, people))
-            return history.provenance_of(account, note).model_dump(mode="json")
+            return history.provenance_of(account).model_dump(mode="json")
 
         options.note.write(note | {"made": ranks.from_first(admit)})
         self._note_checkpoints()
@@ -125,6 +124,8 @@ class UsersFit(Fit):
 
     def check_step(self) -> None:
         refusals.check_step(self.trainer, self.module)
+        if self.trainer.global_step == self.steps_before:
+            self.ranks.from_first(self._require_no_late_start)
 
     def check_lot(self) -> None:
         self._order.require_unchanged()
@@ -153,20 +154,21 @@ class UsersFit(Fit):
             made = Provenance(**self._options.note.read()["made"])
             self._options.record.register.note_product(marks - self._first_marks, made)
 
-    def _choose_run(self, plan: str) -> dict[str, Any]:
+    def _require_no_late_start(self) -> None:
+        """A hook may have loaded weights after the run was admitted."""
+        late = weight_marks(self.module.state_dict().values()) - self._first_marks
+        self._first_marks |= late
+        if self._options.record.register.recognise(late):
+            raise MedprivError(
+                "Weights that medpriv trained were loaded after the fit had started, too late to "
+                "count their cost. Load them before fit, or in the module's setup."
+            )
+
+    def _choose_run(self, plan: str) -> history.Note:
         """Resume the checkpoint's run if its plan is unchanged, or else start a new one."""
         record, saved = self._options.record, self.saved
-        ledgers = history.locate_ledgers(saved, record.ledger)
-        own = record.ledger or next(reversed(ledgers), None)
-        if own and saved.get("plan") == plan and saved["run"] in history.charges_by_run([own]):
-            run, steps, starts = saved["run"], saved["steps"], saved.get("starts", [])
-            earlier = [Provenance(**each) for each in starts]
-        else:
-            own, run = record.ledger or record.usual_ledger, secrets.token_hex(16)
-            steps = max(1, self.total_steps - self.steps_before)
-            earlier = record.register.recognise(self._first_marks)
-            earlier += [Provenance(**saved["made"])] if "made" in saved else []
-        if "made" not in saved:
-            earlier += history.runs_behind(saved, ledgers, besides=run)
-        starts = [each.model_dump(mode="json") for each in distinct(earlier)]
-        return {"ledgers": [str(own)], "run": run, "plan": plan, "steps": steps, "starts": starts}
+        if saved and (resumed := record.resumed(saved, plan)):
+            return resumed
+        loaded = [saved] if saved else history.loaded_notes(self.module)
+        steps = max(1, self.total_steps - self.steps_before)
+        return record.begun(plan, steps, self._first_marks, loaded)

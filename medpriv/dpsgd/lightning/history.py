@@ -1,7 +1,8 @@
 """The callback's side of the standing record: its ledger, and what its weights have cost."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import secrets
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,17 @@ import torch
 from medpriv._errors import MedprivError
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Budget
-from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.ledger import Ledger, ledgers_in
 from medpriv.privacy.people import Person
-from medpriv.privacy.provenance import Inherited, Origin, Provenance
+from medpriv.privacy.provenance import Inherited, Origin, Provenance, distinct
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.statement import Purpose, SiteStatement
 from medpriv.privacy.tables import Cap
 
-_NOTE_BYTES = 2**16
-#: A run's ledger, id, plan and starts, as plain values.
+_NOTE_BYTES, _LOADED = 2**16, "_medpriv_loaded"
+#: A run in plain values, as checkpoints keep it. Its own ledger is the last of its ``ledgers``.
+#: ``starts`` made its first weights, and ``made`` is what its own have cost. A checkpoint of an
+#: earlier release has neither: the runs ``behind`` its weights count for the patients instead.
 Note = Mapping[str, Any]
 
 
@@ -52,31 +55,89 @@ class Record:
     def register(self) -> Register:
         return self.throwaway or standing_register()
 
-    @property
-    def usual_ledger(self) -> Path:
-        return self.register.ledgers(self.cap) / "local.ledger"
+    def resumed(self, saved: Note, plan: str) -> Note | None:
+        """Return the note of a checkpoint's run, if it can go on with this plan."""
+        ledgers, run = self._ledgers_of(saved), saved["run"]
+        held = {path: runs[run] for path, runs in ledgers.items() if run in runs}
+        if saved["plan"] != plan or not held or self.ledger not in (None, *held):
+            return None
+        own = self.ledger or max(held, key=held.__getitem__)
+        if held[own] < max(held.values()):
+            raise MedprivError(f"{own} is an outdated copy of this run's ledger. Use the original.")
+        behind = saved.get("behind", list(saved["releases"]))
+        paths = [str(path) for path in ledgers if behind and path != own]
+        note = {"run": run, "plan": plan, "steps": saved["steps"], "ledgers": [*paths, str(own)]}
+        return note | {"starts": saved.get("starts", []), "behind": behind}
+
+    def begun(
+        self, plan: str, steps: int, marks: Collection[bytes], loaded: Iterable[Note]
+    ) -> Note:
+        """Return the note of a new run, whose weights have these marks and ``loaded`` notes."""
+        starts, behind, paths = self.register.recognise(marks), [], []
+        for saved in loaded:
+            if "made" in saved:
+                own = [saved["made"]] if any(saved["releases"].values()) else saved["starts"]
+                starts += [Provenance(**each) for each in own]
+            else:
+                behind += saved["releases"]
+                paths += [str(path) for path in self._ledgers_of(saved) if path != self._usual]
+        note = {"run": secrets.token_hex(16), "plan": plan, "steps": steps, "behind": behind}
+        made = [each.model_dump(mode="json") for each in distinct(starts)]
+        return note | {"starts": made, "ledgers": [*paths, str(self._usual)]}
 
     def account(self, note: Note, budget: Budget, patients: Sequence[Person]) -> Account:
-        binding = self._binding(note, patients)
+        binding, register = self._binding(note, patients), self.register
+        with binding.view() as view:
+            if view.keys(self.cohort) and not all(patient.name for patient in patients):
+                raise MedprivError(
+                    "This callback was pickled, which dropped its patient_ids, and the ledgers of "
+                    "an earlier release know patients only by those. Create it in this process, "
+                    "or give patient_ids as a key."
+                )
+            if behind := note["behind"]:
+                ledgers = register.read(filter(Path.exists, map(Path, note["ledgers"])))
+                places = (register.places[ledger].get(run) for ledger in ledgers for run in behind)
+                view.adopt(patients, [place for place in places if place is not None])
         exposed = [start["study"] for start in note["starts"] if not start["private"]]
         binding.require_unexposed("The module's weights", exposed, self.weights_are_public)
         return binding.account(note["run"], budget, Purpose.DPSGD)
 
     def statement(self, note: Note) -> SiteStatement:
-        """The patients are those that the ledger lists, as another process may have trained."""
+        """The patients are those on record, as another process may have trained."""
         binding = self._binding(note, ())
         if not (binding.path.exists() and (run := binding.open().declared(note["run"]))):
             raise MedprivError("There is no statement before the fit has taken a step.")
         return Account(binding, run).statement(note["patients"])
 
+    @property
+    def _usual(self) -> Path:
+        return self.ledger or self.register.ledgers(self.cap) / "local.ledger"
+
     def _binding(self, note: Note, patients: Sequence[Person]) -> LedgerBinding:
-        starts = [study for origin in origins_of(note) for study in origin.studies or ()]
-        about, inherited = {"study": note["run"], "starts": starts}, Inherited.of(origins_of(note))
-        path = Path(note["ledgers"][-1])
-        # Each fit of an earlier release had a ledger of its own, beside those of unrelated fits.
-        is_capped = bool(self.cap) or (path.exists() and Ledger(path).cap != Cap())
-        own = about, inherited, is_capped
-        return LedgerBinding(path, self.cap, None, patients, self.register, *own)
+        origins, path = origins_of(note), Path(note["ledgers"][-1])
+        starts = {*note["behind"], *(study for each in origins for study in each.studies or ())}
+        about = {"study": note["run"], "starts": sorted(starts - {note["run"]})}
+        # Earlier releases gave each fit a ledger of its own, beside those of unrelated fits. They
+        # took a folder's ledgers together only if one had a cap.
+        caps = (Ledger(each, only_to_read=True).cap for each in ledgers_in(path.parent))
+        is_capped = bool(self.cap) or any(cap != Cap() for cap in caps)
+        own = self.register, about, Inherited.of(origins), is_capped
+        return LedgerBinding(path, self.cap, None, patients, *own)
+
+    def _ledgers_of(self, saved: Note) -> dict[Path, dict[str, int]]:
+        """Return each run's charges in a checkpoint's ledgers. Refuse if it knows of more."""
+        found = {}
+        for path in filter(Path.exists, [*map(Path, saved["ledgers"]), self._usual]):
+            with Ledger(path, only_to_read=True).tables() as tables:
+                runs = tables.lists().keys() & {saved["run"], *saved["releases"]}
+                found[path] = {run: tables.position(run).released for run in runs}
+        for run, count in saved["releases"].items():
+            if count > max((runs.get(run, 0) for runs in found.values()), default=0):
+                raise MedprivError(
+                    f"The checkpoint's privacy ledger ({', '.join(saved['ledgers'])}) is missing "
+                    "or older than the checkpoint. If it has moved, pass its new path as ledger=."
+                )
+        return found
 
 
 def origins_of(note: Note) -> tuple[Origin, ...]:
@@ -84,43 +145,18 @@ def origins_of(note: Note) -> tuple[Origin, ...]:
     return tuple(s.origin("model", f"the weights of run {s.study[:8]}", s.digest()) for s in starts)
 
 
-def provenance_of(account: Account, note: Note) -> Provenance:
-    spent = [history.spent for history in account.histories]
+def provenance_of(account: Account) -> Provenance:
+    spent, run = [history.spent for history in account.histories], account.run
     cost = {"epsilon": max(spent).epsilon, "delta": max(each.delta for each in spent)}
-    return Provenance(private=True, study=note["run"], includes=account.run.about["starts"], **cost)
+    return Provenance(private=True, study=run.id, includes=run.about["starts"], **cost)
 
 
-def charges_by_run(paths: Iterable[Path]) -> dict[str, int]:
-    """Where a ledger was copied, the longer record counts."""
-    charges: dict[str, int] = {}
-    for path in paths:
-        with Ledger(path).tables() as tables:
-            charges |= {
-                r: max(charges.get(r, 0), tables.position(r).released) for r in tables.lists()
-            }
-    return charges
+def tag_as_loaded(module: torch.nn.Module, saved: Note) -> None:
+    """Let a later fit know of a checkpoint that the register may not, also from any one part."""
+    for part in module.modules():
+        vars(part)[_LOADED] = json.dumps(saved)
 
 
-def locate_ledgers(saved: Note, standing: Path | None) -> list[Path]:
-    """Return the ledgers behind a checkpoint, refusing if they know less than it does."""
-    named = [*map(Path, saved["ledgers"]), *filter(None, [standing])] if saved else []
-    known = charges_by_run(paths := [path for path in dict.fromkeys(named) if path.exists()])
-    if any(known.get(run, 0) < count for run, count in saved.get("releases", {}).items()):
-        raise MedprivError(
-            f"The checkpoint's privacy ledger ({', '.join(saved['ledgers'])}) is missing or older "
-            "than the checkpoint. If it has moved, pass its new path as ledger=."
-        )
-    own = charges_by_run([standing]).get(saved["run"]) if standing and standing in paths else None
-    if own is not None and own < known[saved["run"]]:
-        raise MedprivError(
-            f"{standing} is an outdated copy of this run's ledger. Use the original."
-        )
-    return paths
-
-
-def runs_behind(saved: Note, ledgers: Iterable[Path], besides: str) -> list[Provenance]:
-    """A checkpoint of an earlier release lists the runs that its weights have been in."""
-    wanted = saved.get("releases", {}).keys() - {besides}
-    runs = (run for path in ledgers for run in map(Ledger(path).declared, wanted) if run)
-    costs = ((run.id, run.budget.epsilon, run.budget.delta) for run in runs if run.budget.delta)
-    return [Provenance(private=True, study=run, epsilon=e, delta=d) for run, e, d in costs]
+def loaded_notes(module: torch.nn.Module) -> list[Note]:
+    tags = {vars(part).get(_LOADED) for part in module.modules()}
+    return list(map(json.loads, sorted(filter(None, tags))))

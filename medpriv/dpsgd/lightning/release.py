@@ -19,44 +19,60 @@ from medpriv.dpsgd.gradients import plain
 from medpriv.privacy.statement import Statement
 from medpriv.report.record import Record
 
+_CHANGED = (
+    "The module's weights have changed since its private fit, in a way that the guarantee may not "
+    "cover. The release holds the weights as that fit left them, not these."
+)
+_OUT_OF_SIGHT = (
+    "The fit ran in another process, so the release holds the weights as it left them. It does not "
+    "hold any that the module has been given since, such as a checkpoint's."
+)
+
 
 class FinalWeights:
-    """The module's state as a private fit left it. Later training must not reach a release."""
+    """The module's state as a private fit left it. Later training must not reach a release.
 
-    def __init__(self) -> None:
-        self._module: torch.nn.Module | None = None
+    ``checkpoints`` holds the digests of those that the fit saves.
+    """
+
+    def __init__(
+        self,
+        note: dict[str, Any] | None = None,
+        module: torch.nn.Module | None = None,
+        checkpoints: Collection[str] = (),
+    ) -> None:
+        self._note, self._module, self._checkpoints = note, module, checkpoints
         self._kept: dict[str, Any] | None = None
 
-    def follow(self, module: torch.nn.Module) -> None:
-        self._module, self._kept = module, None
-
-    def keep(self, note: dict[str, Any], trainer: Trainer) -> None:
-        if self._module is None:
+    def keep(self, trainer: Trainer) -> None:
+        if self._module is None or self._note is None or self._kept is not None:
             return
         self._kept = _clean_state(self._module.state_dict())
         # Under ddp_spawn and ddp_fork, the user's own process has met neither module nor fit.
         launched = multiprocessing.parent_process() and trainer.strategy.launcher
         if launched and trainer.is_global_zero:
             tensors = {name: value for name, value in self._kept.items() if value is not None}
-            write_atomically(_handed_over(note), save(tensors), mode=0o600)
+            write_atomically(_handed_over(self._note), save(tensors), mode=0o600)
 
-    def forget(self) -> None:
-        self._module = self._kept = None
+    def forget_if_unfinished(self) -> None:
+        """After a fault, nobody knows what the module holds."""
+        if self._kept is None:
+            self._module = None
 
-    def read(self, note: dict[str, Any], checkpoints: Collection[str]) -> dict[str, Any]:
-        """``checkpoints`` holds the digests of those that the fit saved."""
-        if self._module is None:
+    def read(self, note: dict[str, Any]) -> dict[str, Any]:
+        """Return the weights of the fit that ``note`` describes."""
+        if self._module is None or self._note != note:
             if not _handed_over(note).exists():
                 raise MedprivError("The fit did not finish. Resume it from its checkpoint first.")
+            warnings.warn(_OUT_OF_SIGHT, stacklevel=3)
             return load_file(_handed_over(note))
         held = _clean_state(self._module.state_dict())
-        if self._kept is None or state_digest(held) in (state_digest(self._kept), *checkpoints):
+        if self._kept is None or state_digest(held) in (
+            state_digest(self._kept),
+            *self._checkpoints,
+        ):
             return held
-        warnings.warn(
-            "The module's weights have changed since its private fit, in a way that the guarantee "
-            "may not cover. The release holds the weights as that fit left them, not these.",
-            stacklevel=3,
-        )
+        warnings.warn(_CHANGED, stacklevel=3)
         return self._kept
 
 

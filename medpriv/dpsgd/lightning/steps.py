@@ -169,8 +169,7 @@ class PrivateSteps(Callback, ABC):
         if self._fit:
             self._fit.interrupts.deliver()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_validation_batch_start()
+    on_train_end = on_validation_batch_start
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
