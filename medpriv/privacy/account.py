@@ -82,6 +82,11 @@ class LedgerBinding:
             each = listed.histories() if listed.patients else []
             return [whole, *(history for history in each if not history.exposures)]
 
+    def adopt(self) -> None:
+        """Have the runs of earlier formats that count for these patients here follow them."""
+        with self.view() as view:
+            view.adopt(self.patients)
+
     def entries(self) -> list[Entry]:
         """Return the ledger's runs, with any that a restored copy lacks."""
         with self.register.journal.reading():
@@ -207,8 +212,7 @@ class Account:
                     tables.enter(start, [each for history in owing for each in history.patients])
                 tables.enter(self.run, binding.patients)
             register.read([path], afresh=True)
-            with binding.view() as view:
-                view.adopt(binding.patients)
+            binding.adopt()
         self._is_entered = True
 
     def stored_answer(self, released: int) -> Answer | None:

@@ -21,7 +21,7 @@ class Provenance(Spec):
 
     private: bool
     epsilon: Positive | None = None
-    delta: Positive | None = None
+    delta: float | None = Field(None, ge=0)
     #: Empty if it had no patients, or is not known.
     study: str = ""
     #: The studies that it started from, whose cost is included.

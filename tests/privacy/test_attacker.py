@@ -7,10 +7,10 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.attacker import best_chances
 from medpriv.privacy.budget import FixedPlan, RenyiFilter
 from medpriv.privacy.events import Event, PureEvent
-from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.statement import SiteStatement, Statement
 from medpriv.report.wording import percent
 from tests.helpers import ROOT
@@ -103,17 +103,15 @@ def test_a_bare_budget_gives_the_best_test_that_it_allows(accounting, delta):
 
 
 def test_a_stopped_run_counts_its_plan_and_several_runs_count_their_budgets(tmp_path):
-    ledger, plan = (
-        Ledger.open_or_create(tmp_path / "l"),
-        FixedPlan(8, DELTA, (Event(1, 1.905, 10),)),
-    )
+    ledger, plan = LedgerBinding(tmp_path / "l"), FixedPlan(8, DELTA, (Event(1, 1.905, 10),))
     for steps in (1, 9):
-        ledger.account("first", plan, "test").charge(Event(1, 1.905, steps), secure=True)
-        own = SiteStatement.of([ledger.runs()], 9).to_json()
+        account = ledger.account("first", plan, "test")
+        account.charge(Event(1, 1.905, steps), secure=True)
+        own = account.statement(9).to_json()
         assert ("planned" in own) == (steps == 1)
         assert chances(own) == chances(site("pld", (1, 1.905, 10)))
     ledger.account("second", plan, "test").charge(Event(1, 1.905), secure=True)
-    assert chances(SiteStatement.of([ledger.runs()], 9).to_json()) == chances(
+    assert chances(SiteStatement.of(ledger.histories(), 9).to_json()) == chances(
         site("sum", epsilon=16, delta=2e-5)
     )
 

@@ -1,9 +1,8 @@
 import logging
-import random
 import shutil
 import sqlite3
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import astuple
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import pytest
@@ -11,37 +10,30 @@ import pytest
 from medpriv import BudgetError, MedprivError
 from medpriv.privacy import database
 from medpriv.privacy.ledger import Ledger
-from medpriv.privacy.tables import Cap
+from medpriv.privacy.records import Answer, Cap
 from tests.helpers import ROOT, medpriv
-from tests.privacy.test_ledger import PLAN, STEP
+from tests.privacy.support import PLAN, STEP, flipped, sampled_bits, site
 
 OLD = ROOT / "tests/fixtures/format1"
 
 
 def write_ledger(path):
-    ledger = Ledger.open_or_create(path, Cap(5, 1e-4))
-    ledger.account("vote", PLAN, "test", patients=["A"]).charge(STEP, secure=True, answer=b"sums")
+    vote = site(path, ["A"], Cap(delta=2e-5)).account("vote", PLAN, "test")
+    vote.charge(STEP, secure=True, answer=Answer("asked", b"sums"))
     for _ in range(2):
-        ledger.account("steps", PLAN, "test", patients=["A", "B"]).charge(STEP, secure=False)
-    return ledger
+        site(path, ["A", "B"]).account("steps", PLAN, "test").charge(STEP, secure=False)
+    with vote.ledger.tables(write=True) as tables:
+        tables.add_note({"set_aside": "another run"})
+    return vote.ledger
 
 
 def reading(ledger):
-    accounts = [ledger.account(run, PLAN, "test") for run in ("vote", "steps")]
-    stored = [(account.position(), account.stored_answer()) for account in accounts]
-    return ledger.id, ledger.cap, ledger.entries(frozenset("abc")), stored
-
-
-def flipped(content, bit):
-    changed = bytearray(content)
-    changed[bit // 8] ^= 1 << bit % 8
-    return changed
-
-
-def sampled_bits(content, count):
-    """Most of a page is empty, so take bits in and beside the bytes that are not zero."""
-    used = [at for at in range(len(content)) if any(content[max(0, at - 1) : at + 2])]
-    return random.Random(0).sample([8 * at + bit for at in used for bit in range(8)], count)
+    with ledger.tables() as tables:
+        runs = [(tables.run(run), tables.patients(run)) for run in tables.lists()]
+        stored = [
+            (tables.position(run), tables.answer(run, 1)) for run in ("vote", "steps", "none")
+        ]
+        return tables.id, astuple(tables.cap), runs, stored, tables.notes()
 
 
 def attempt(action, *arguments, **options):
@@ -66,30 +58,32 @@ def test_a_flipped_bit_or_a_nul_is_refused_or_reads_the_same(tmp_path, already_o
     assert refused > 300
 
 
-def test_a_charge_after_damage_neither_hides_it_nor_passes_the_cap(tmp_path):
+def test_a_charge_after_damage_neither_hides_it_nor_passes_the_cap(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path))  # So only the ledger counts the steps.
     ledger = write_ledger(tmp_path / "site.ledger")
-    content, account = ledger.path.read_bytes(), ledger.account("steps", PLAN, "test")
+    own = site(ledger.path, ["A", "B"])
+    content, account = ledger.path.read_bytes(), own.account("steps", PLAN, "test")
     account.charge(STEP, secure=True)
     expected = reading(ledger)
     for bit in sampled_bits(content, 150):
         ledger.path.write_bytes(flipped(content, bit))
-        assert attempt(replace(account, run="third").charge, STEP, secure=True) == "refused"
+        assert attempt(own.account, "third", PLAN, "test") == "refused"
         if attempt(account.charge, STEP, secure=True) != "refused":
             assert attempt(reading, ledger) in ("refused", expected), bit
 
 
 def test_a_damaged_answer_is_refused_however_long(tmp_path):
-    account = Ledger.open_or_create(tmp_path / "site.ledger").account("vote", PLAN, "test")
-    account.charge(STEP, secure=True, answer=b"a" * 50_000 + b"marker" + b"a" * 50_000)
-    path = account.ledger.path
+    account = site(path := tmp_path / "site.ledger").account("vote", PLAN, "test")
+    account.charge(STEP, secure=True, answer=Answer("", b"a" * 50_000 + b"marker" + b"a" * 50_000))
     path.write_bytes(path.read_bytes().replace(b"marker", b"marked"))
-    for use in (account.stored_answer, lambda: account.charge(STEP, secure=True, answer=b"new")):
-        with pytest.raises(MedprivError, match="stored answer"):
-            use()
+    with pytest.raises(MedprivError, match="stored answer"):
+        account.stored_answer(1)
+    with pytest.raises(MedprivError, match="stored answer"):
+        account.charge(STEP, secure=True, answer=Answer("", b"new"))
 
 
 def test_a_ledger_that_is_replaced_while_open_is_refused(tmp_path):
-    account = write_ledger(tmp_path / "site.ledger").account("steps", PLAN, "test")
+    account = site(write_ledger(tmp_path / "site.ledger").path).account("steps", PLAN, "test")
     Ledger.open_or_create(tmp_path / "blank").path.replace(account.ledger.path)
     with pytest.raises(MedprivError, match="another ledger"):
         account.charge(STEP, secure=True)
@@ -107,33 +101,37 @@ def old(tmp_path):
 
 
 def test_an_old_ledger_is_not_rewritten_by_reading_or_by_a_refusal(old):
-    before, ledger = old.read_bytes(), Ledger(old)
-    vote = ledger.runs()[0]
-    account = ledger.account(vote.id, vote.budget, "", patients=["A"])
-    assert account.stored_answer() and medpriv("ledger", old) == 0
-    for refused in (account, replace(account, run="new")):
-        with pytest.raises(BudgetError):
-            refused.charge(STEP, secure=True)
+    before, vote = old.read_bytes(), Ledger(old).runs()[0]
+    account = site(old, ["A"]).account(vote.id, vote.budget, "")
+    assert account.stored_answer(1).values and medpriv("ledger", old) == 0
+    with pytest.raises(BudgetError):
+        account.charge(STEP, secure=True)
+    with pytest.raises(BudgetError):
+        site(old, ["A"]).account("new", PLAN, "")
     assert old.read_bytes() == before
 
 
-def test_the_first_write_migrates_an_old_ledger_whole_or_not_at_all(tmp_path, monkeypatch):
-    path = Path(shutil.copy(OLD / "unfinished/private/ledgers/sitea.ledger", tmp_path))
-    before, ledger = path.read_bytes(), Ledger(path)
-    (vote,) = ledger.runs()
-    answer = ledger.account(vote.id, vote.budget, "").stored_answer()
-    account = ledger.account("new", PLAN, "test", patients=["A"])
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("medpriv.privacy.records.Records.add_charge", lambda *_: 1 / 0)
-        account.charge(STEP, secure=True)
+@pytest.mark.parametrize("name", ["site/site.ledger", "../format2/site.ledger"])
+def test_the_first_write_migrates_an_old_ledger_whole_or_not_at_all(tmp_path, name):
+    path = Path(shutil.copy(OLD / name, tmp_path))
+    before, vote = path.read_bytes(), (ledger := Ledger(path)).runs()[0]
+
+    def content():
+        with ledger.tables() as tables:
+            runs = [(tables.run(run), tables.patients(run)) for run in tables.lists()]
+            return tables.format, astuple(tables.cap), runs, tables.answer(vote.id, 1)
+
+    _, *expected = content()
+    with pytest.raises(ZeroDivisionError), ledger.tables(write=True) as tables:
+        tables.add_note({})
+        raise ZeroDivisionError
     assert path.read_bytes() == before
-    account.charge(STEP, secure=True)
-    migrated = Ledger(path)
-    assert (migrated.id, migrated.cap, migrated.runs()[0]) == (ledger.id, ledger.cap, vote)
-    assert migrated.account(vote.id, vote.budget, "").stored_answer() == answer
-    path.write_bytes(path.read_bytes().replace(answer[-16:], bytes(16)))
+    with ledger.tables(write=True) as tables:
+        tables.add_note({})
+    assert content() == (3, *expected)
+    path.write_bytes(path.read_bytes().replace(expected[-1].values[-16:], bytes(16)))
     with pytest.raises(MedprivError, match="checksum"):
-        migrated.account(vote.id, vote.budget, "").stored_answer()
+        content()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +171,7 @@ def test_a_uri_never_names_a_host(path, expected):
 
 
 def test_a_write_is_flushed_through_the_disks_cache(tmp_path):
-    with Ledger.open_or_create(tmp_path / "site.ledger").transaction() as db:
+    with database.transaction(write_ledger(tmp_path / "site.ledger").path, write=True) as db:
         settings = [db.execute(f"PRAGMA {p}").fetchone()[0] for p in ("synchronous", "fullfsync")]
     assert settings == [3, 1]
 

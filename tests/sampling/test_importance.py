@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from medpriv import BudgetError
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.budget import PurePlan
 from medpriv.privacy.events import Event
 from medpriv.privacy.ledger import Ledger
@@ -61,7 +62,7 @@ def test_weighted_sums_are_unbiased(sampler):
 
 def test_the_noise_has_a_gamma_radius_and_only_planned_sums_pass(tmp_path):
     plan = plan_sampling(1, 1, "uniform", 1, 6, LENGTHS)
-    account = Ledger.open_or_create(tmp_path / "ledger").account("run", plan, "test")
+    account = LedgerBinding(tmp_path / "ledger").account("run", plan, "test")
     common = {
         "rows": 3000,
         "bound": Bound(1, 1),

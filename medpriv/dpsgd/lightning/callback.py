@@ -178,8 +178,8 @@ class DifferentialPrivacy(PrivateSteps):
             )
         return UsersFit(self._options, trainer, module)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
         assert isinstance(self._fit, UsersFit)
         self._weights = FinalWeights(self._options.note.read(), pl_module, self._fit.checkpoints)
 

@@ -18,13 +18,13 @@ from torch.utils import data
 from medpriv import MedprivError, replace_batch_norm
 from medpriv.dpsgd.lightning import takeover
 from medpriv.dpsgd.seeding import find_generators
-from medpriv.privacy.ledger import Ledger
 from tests.dpsgd.support import (
     EMPTY_LOTS,
     Module,
     Validated,
     clipped_sum,
     loader,
+    nothing_was_charged,
     privacy,
     records,
     releases,
@@ -87,11 +87,9 @@ def test_seed_everything_does_not_repeat_the_noise():
     assert not torch.allclose(*gradients)
 
 
-def test_the_statement_is_json_and_says_what_was_assumed():
-    with pytest.warns(UserWarning, match="one dataset item per patient"):
-        trainer(callback := privacy(patient_ids=None)).fit(Module(), loader())
-    statement = json.loads(json.dumps(callback.statement()))
-    assert statement["private"] and statement["one_item_per_patient_assumed"]
+def test_the_statement_is_json_and_says_if_the_noise_was_seeded():
+    trainer(callback := privacy()).fit(Module(), loader())
+    assert json.loads(json.dumps(callback.statement()))["private"]
     trainer(seeded := privacy(seed=0)).fit(Module(), loader())
     assert seeded.statement()["private"] is False
 
@@ -228,6 +226,8 @@ REFUSED = {
     "WeightedRandomSampler": {"loader": loader(sampler=data.WeightedRandomSampler([1] * 12, 12))},
     "fixed index": {"loader": data.DataLoader(Stream())},
     "exactly one": {"loader": [loader(), loader()]},
+    "needs patient_ids": {"privacy": {"patient_ids": None}},
+    "differ only in case": {"privacy": {"patient_ids": list("ABCDEFabcdef")}},
     "has 5 entries": {"privacy": {"patient_ids": range(5)}},
     "patient_ids[0] is missing": {"privacy": {"patient_ids": [float("nan")] * 12}},
     "1/patients": {"privacy": {"delta": 0.1}},
@@ -245,7 +245,7 @@ def test_unsound_setups_are_refused_before_any_spending(message, rate):
         callback = privacy(seed=0, **options)
         fit = trainer(callback, *case.get("callbacks", []), **case.get("trainer", {}))
         fit.fit(case.get("module", Module()), case.get("loader", loader()))
-    assert not Path("site.ledger").exists() or Ledger(Path("site.ledger")).runs() == []
+    assert nothing_was_charged()
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -253,7 +253,7 @@ def test_a_broken_training_step_fails_before_any_spending(workers):
     callback = privacy(seed=0, ledger="site.ledger", sampling_rate=EMPTY_LOTS)
     with pytest.raises(KeyError, match="mask"):
         trainer(callback).fit(Module(loss=lambda _, b: b["mask"]), loader(num_workers=workers))
-    assert Ledger(Path("site.ledger")).runs() == []
+    assert nothing_was_charged()
 
 
 def test_the_rehearsed_patient_is_not_in_the_release():

@@ -53,7 +53,7 @@ def test_processes_that_differ_in_their_items_are_refused():
 def test_two_processes_shard_the_patients_and_add_noise_once():
     callback = privacy(PATIENTS, seed=0, sampling_rate=1, epsilon=500, schedule="geometric")
     fit = trainer(callback, devices=2, strategy="ddp_spawn", max_steps=3)
-    fit.fit(Counting(), DataLoader(torch.eye(PATIENTS)))
+    fit.fit(module := Counting(), DataLoader(torch.eye(PATIENTS)))
 
     seen = [[int(line) for line in Path(f"seen{rank}").read_text().split()] for rank in range(2)]
     # Each process first rehearses with one patient.
@@ -61,7 +61,8 @@ def test_two_processes_shard_the_patients_and_add_noise_once():
     assert not set(seen[0][1:]) & set(seen[1][1:])
     (gradients, first), (_, second) = (torch.load(f"rank{rank}") for rank in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
-    callback.write_release("release")
+    with pytest.warns(UserWarning, match="another process"):
+        callback.write_release("release")
     assert torch.equal(load_file("release/weights.safetensors")["unused"], first["unused"])
     site = callback.statement()["sites"]["local"]
     assert (releases(callback), site["patients"]) == (3, PATIENTS)
@@ -69,3 +70,10 @@ def test_two_processes_shard_the_patients_and_add_noise_once():
         noise, counts = (gradient * PATIENTS).split([20_000, PATIENTS])
         assert noise.std() == pytest.approx(event["noise_multiplier"], rel=0.03)
         assert (counts - 1).abs().max() < 6 * event["noise_multiplier"] < 0.6
+
+    # This process has met neither the fit nor its patients.
+    fit.save_checkpoint("after.ckpt")
+    assert list(torch.load("after.ckpt")["medpriv"]["releases"].values()) == [3]
+    others = privacy(PATIENTS, cohort="others")
+    trainer(others, max_steps=1).fit(module, DataLoader(torch.eye(PATIENTS)))
+    assert others.statement()["epsilon"] == 508

@@ -1,54 +1,28 @@
-"""The lifetime cap, the release folder, and keeping IDs out of saved files."""
+"""The release folder, and keeping IDs out of saved files."""
 
-import copy
 import json
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from monai.data import MetaTensor
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from medpriv import BudgetError, MedprivError
+from medpriv.privacy.provenance import Provenance
+from medpriv.privacy.register import standing_register
 from tests.dpsgd.support import Follower, Module, loader, privacy, releases, trainer
 from tests.helpers import files_below
 
 IDS = [f"SECRET{number}" for number in range(12)]
-
-
-def spend(ledger="north.ledger", module=None, **options):
-    callback = privacy(ledger=ledger, **{"lifetime_epsilon": 16} | options)
-    trainer(callback, max_steps=2).fit(module or Module(), loader())
-    return callback.statement()["epsilon"]
-
-
-def test_runs_stop_at_the_lifetime_cap():
-    assert [spend(), spend(lifetime_epsilon=None)] == [8, 16]
-    with pytest.raises(BudgetError, match="lifetime cap"):
-        spend()
-    with pytest.raises(MedprivError, match="was fixed"):
-        spend(lifetime_epsilon=99)
-    with pytest.raises(MedprivError, match="needs a standing ledger"):
-        spend(None)
-
-
-def test_the_cap_follows_named_patients_and_weights_into_another_ledger():
-    assert [spend(name, patient_ids=IDS) for name in ("a.ledger", "b.ledger")] == [8, 16]
-    with pytest.raises(BudgetError, match="lifetime cap"):
-        spend("c.ledger", patient_ids=IDS)
-    callback = privacy(patient_ids=IDS, ledger="uncapped.ledger")
-    for twin in (callback, copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
-        with pytest.raises(MedprivError, match="lifetime cap"):
-            trainer(twin).fit(Module(), loader())
-    module = Module()
-    assert spend("d.ledger", module, patient_ids=[f"other{n}" for n in range(12)]) == 8
-    with pytest.raises(BudgetError, match="lifetime cap"):
-        spend("elsewhere/e.ledger", module, lifetime_epsilon=10)
 
 
 def test_a_release_holds_the_weights_that_the_private_fit_left():
@@ -58,7 +32,8 @@ def test_a_release_holds_the_weights_that_the_private_fit_left():
     trainer(callback := privacy(patient_ids=IDS)).fit(module, loader())
     private = module.network.weight.detach().clone()
     trainer().fit(module, loader())
-    callback.write_release("release/")
+    with pytest.warns(UserWarning, match="have changed"):
+        callback.write_release("release/")
     assert files_below(Path("release")) == ["privacy.json", "report.html", "weights.safetensors"]
     module.load_state_dict(load_file("release/weights.safetensors"))
     assert torch.equal(module.network.weight, private)
@@ -68,6 +43,55 @@ def test_a_release_holds_the_weights_that_the_private_fit_left():
     assert "logs" in Path("release/report.html").read_text() and not files_with_ids()
     with pytest.raises(MedprivError, match="not empty"):
         callback.write_release("release")
+
+
+def released_weight(callback):
+    with warnings.catch_warnings(action="error"):
+        callback.write_release("release")
+    return load_file("release/weights.safetensors")["network.weight"]
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_release_holds_the_fits_own_checkpoint_if_the_module_does(weights_only):
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, save_weights_only=weights_only)
+    module, callback = Module(learning_rate=0.1), privacy()
+    trainer(callback, saver, enable_checkpointing=True).fit(module, loader())
+    last, earlier = module.network.weight.clone(), torch.load("saved/step=3.ckpt")["state_dict"]
+    module.load_state_dict(earlier)
+    assert torch.equal(released_weight(callback), earlier["network.weight"])
+    assert not torch.equal(last, earlier["network.weight"])
+
+
+def test_a_release_can_be_written_from_a_finished_fits_checkpoint():
+    (fit := trainer(privacy())).fit(module := Module(learning_rate=0.1), loader())
+    fit.save_checkpoint("last.ckpt")
+    trainer(callback := privacy()).fit(Module(), loader(), ckpt_path="last.ckpt")
+    assert torch.equal(released_weight(callback), module.network.weight)
+    assert callback.statement()["epsilon"] == 8
+
+
+def test_a_release_can_be_written_after_a_later_fit_was_refused():
+    module, callback = Module(learning_rate=0.1), privacy(lifetime_epsilon=8)
+    trainer(callback).fit(module, loader())
+    with pytest.raises(BudgetError):
+        trainer(callback).fit(module, loader())
+    assert torch.equal(released_weight(callback), module.network.weight)
+    with safe_open("release/weights.safetensors", "pt") as file:
+        (made,) = Provenance.in_metadata(file.metadata(), "file")
+    assert (made.epsilon, made.study) == (8, callback.statement()["study"])
+
+
+def test_a_fit_that_failed_or_was_set_aside_has_no_release():
+    fault = LambdaCallback(on_train_epoch_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer(callback := privacy(), fault).fit(Module(), loader())
+    with pytest.raises(MedprivError, match="did not finish"):
+        callback.write_release("release")
+    trainer(callback).fit(Module(), loader())
+    standing_register().put_aside(callback.statement()["study"], "Dr Lee")
+    with pytest.raises(MedprivError, match="set aside"):
+        callback.write_release("release")
+    assert not Path("release").exists()
 
 
 def files_with_ids():

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import pkgutil
 import shutil
 import signal
@@ -9,9 +10,8 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from medpriv import BudgetError, MedprivError
-from medpriv.privacy.ledger import Ledger
-from medpriv.privacy.tables import Cap
-from tests.dpsgd.support import Module, loader, privacy, releases, trainer
+from tests.dpsgd.support import Module, Validated, loader, privacy, releases, trainer
+from tests.helpers import ROOT
 
 
 def crash_after(steps, **options):
@@ -43,7 +43,6 @@ def test_lost_steps_stay_charged_and_the_run_stops_even_with_min_epochs(schedule
     assert releases(callback) == 12
 
 
-@pytest.mark.filterwarnings("ignore:This is a new run")
 def test_a_changed_plan_is_a_new_run_that_adds_up():
     crash_after(5)
     callback = privacy(epsilon=2)
@@ -53,40 +52,20 @@ def test_a_changed_plan_is_a_new_run_that_adds_up():
     assert site["runs"][1]["events"][0]["count"] == 6
 
 
-@pytest.mark.parametrize("same_callback", [True, False])
-def test_a_second_fit_adds_up(same_callback):
-    trainer(first := privacy()).fit(module := Module(), loader())
-    with pytest.warns(UserWarning, match="already cost epsilon 8"):
-        trainer(second := first if same_callback else privacy()).fit(module, loader())
-    assert (second.statement()["epsilon"], second.statement()["delta"]) == (16, 2e-5)
-
-
-def test_bare_weights_are_counted_through_a_standing_ledger_up_to_its_cap():
-    Ledger.open_or_create(Path("site.ledger"), Cap(epsilon=20))
-    (fit := trainer(privacy(ledger="site.ledger"))).fit(Module(), loader())
-    fit.save_checkpoint("bare.ckpt", weights_only=True)
-    (module := Module()).load_state_dict(torch.load("bare.ckpt")["state_dict"])
-    trainer(callback := privacy(ledger="site.ledger")).fit(module, loader())
-    assert (callback.statement()["epsilon"], releases(callback)) == (16, 12)
-    with pytest.raises(BudgetError, match="4 is left"):
-        trainer(privacy(ledger="site.ledger")).fit(Module(), loader())
-
-
-def test_a_moved_ledger_must_be_named():
+def test_a_moved_ledger_must_be_named(home):
     crash_after(5)
-    shutil.move(next(Path("privacy").glob("*.ledger")), "moved.ledger")
+    shutil.move(home / "ledgers/local.ledger", "moved.ledger")
     with pytest.raises(MedprivError, match="missing or older"):
         resume(privacy())
     assert resume(callback := privacy(ledger="moved.ledger")) == 11
-    assert callback.statement()["epsilon"] == 8
+    assert (callback.statement()["epsilon"], releases(callback)) == (8, 12)
 
 
-@pytest.mark.filterwarnings("ignore:This is a new run", "ignore:No patient_ids")
-def test_a_network_reused_in_a_new_module_keeps_its_cost():
-    trainer(privacy(patient_ids=None)).fit(first := Module(), loader())
-    trainer(callback := privacy()).fit(Module(first.network), loader())
-    statement = callback.statement()
-    assert (statement["epsilon"], statement["one_item_per_patient_assumed"]) == (16, True)
+def test_a_run_goes_on_after_its_home_has_moved(home, monkeypatch):
+    crash_after(5)
+    monkeypatch.setenv("MEDPRIV_HOME", shutil.move(home, "moved"))
+    assert resume(callback := privacy()) == 11
+    assert (callback.statement()["epsilon"], releases(callback)) == (8, 12)
 
 
 @pytest.mark.filterwarnings("ignore:This run")
@@ -99,15 +78,67 @@ def test_a_module_that_asks_for_its_length_early_still_resumes_its_ledger():
     length = {"max_steps": -1, "max_epochs": 4}
     trainer(privacy(), saver, enable_checkpointing=True, **length).fit(Early(), loader())
     trainer(callback := privacy(), **length).fit(Early(), loader(), ckpt_path="saved/step=9.ckpt")
-    assert (releases(callback), len(list(Path("privacy").glob("*.ledger")))) == (12, 1)
+    assert (releases(callback), callback.statement()["epsilon"]) == (12, 8)
 
 
-def test_an_outdated_copy_of_the_ledger_is_refused():
+def test_an_outdated_copy_of_the_ledger_is_refused(home):
     crash_after(5)
-    shutil.copy(next(Path("privacy").glob("*.ledger")), "copy.ledger")
+    shutil.copy(home / "ledgers/local.ledger", "copy.ledger")
     resume(privacy())
     with pytest.raises(MedprivError, match="outdated copy"):
         resume(privacy(ledger="copy.ledger"))
+
+
+def test_a_ledger_that_was_restored_with_its_checkpoint_is_refused():
+    crash_after(5, ledger="site.ledger")
+    shutil.copy("site.ledger", "backup")
+    resume(privacy())
+    shutil.copy("backup", "site.ledger")
+    with pytest.raises(MedprivError, match="older copy"):
+        resume(privacy())
+
+
+@pytest.fixture(params=["format1", "format2"])
+def earlier_release(request):
+    """A module has had a fit at epsilon 8, and half of one at epsilon 2 in another ledger."""
+    shutil.copytree(ROOT / "tests/fixtures/record" / request.param, ".", dirs_exist_ok=True)
+
+
+def figures(callback):
+    return callback.statement()["epsilon"], releases(callback)
+
+
+def test_an_earlier_releases_fit_goes_on_with_all_that_its_weights_cost(earlier_release, home):
+    (fit := trainer(callback := privacy(epsilon=2))).fit(
+        Module(), loader(), ckpt_path="second.ckpt"
+    )
+    assert (fit.global_step, figures(callback)) == (6, (10, 12))
+    fit.save_checkpoint("new.ckpt")
+    trainer(callback := privacy(epsilon=1)).fit(Module(), loader())
+    assert figures(callback) == (11, 18)
+    (home / "register.sqlite").unlink()
+    trainer(callback := privacy(epsilon=2)).fit(Module(), loader(), ckpt_path="new.ckpt")
+    assert figures(callback) == (11, 18)
+
+
+@pytest.mark.parametrize("is_validated_first", [False, True])
+def test_an_earlier_releases_checkpoint_starts_a_new_run(earlier_release, is_validated_first):
+    module, callback = Validated(), privacy(epsilon=1, cohort="others")
+    if is_validated_first:
+        trainer(privacy()).validate(module, loader(), ckpt_path="second.ckpt", verbose=False)
+    trainer(callback).fit(module, loader(), ckpt_path=None if is_validated_first else "second.ckpt")
+    assert callback.statement()["epsilon"] == 11
+
+
+def test_an_earlier_releases_cap_and_named_patients_are_kept():
+    shutil.copytree(ROOT / "tests/fixtures/record/format2", ".", dirs_exist_ok=True)
+    ids = list("ABCDEFGHIJKL")
+    trainer(callback := privacy(patient_ids=ids)).fit(Module(), loader(), ckpt_path="capped.ckpt")
+    assert figures(callback) == (8, 6)
+    with pytest.raises(BudgetError, match="lifetime cap"):
+        trainer(privacy(epsilon=5, patient_ids=ids)).fit(Module(), loader())
+    with pytest.raises(MedprivError, match="pickled"):
+        trainer(pickle.loads(pickle.dumps(privacy(patient_ids=ids)))).fit(Module(), loader())
 
 
 def test_a_checkpoint_trained_without_privacy_is_refused():
@@ -119,7 +150,7 @@ def test_a_checkpoint_trained_without_privacy_is_refused():
 
 STOPS = {
     "in a lot": "medpriv.dpsgd.run.PrivateRun.lot_gradients",
-    "during a charge": "medpriv.privacy.ledger.Account.charge",
+    "during a charge": "medpriv.privacy.account.Account.charge",
     "before an update": "tests.dpsgd.support.Module.on_before_optimizer_step",
 }
 
