@@ -168,11 +168,17 @@ def _take_up(folder: Path) -> None:
     for each in runs:
         try:
             take_up(each)
+            _require_ledgers(each)
             say(f"Recorded {each}")
         except (MedprivError, OSError) as error:
             faults.append(f"{each} was not wholly recorded: {error}")
     if faults:
         raise MedprivError("\n".join(faults))
+
+
+def _require_ledgers(run: Path) -> None:
+    if _state(run)["ledgers"] and not ((run / "private/ledgers").exists() or _find(run).paths):
+        raise MedprivError("its ledgers are elsewhere. Give their folder to medpriv ledger first.")
 
 
 def _set_aside(name: str, by: str | None, reason: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -179,7 +180,7 @@ class Account:
         if is_protected and not first:
             with binding.view() as view:
                 view.require_distinct(binding.patients)
-        is_charged, own, histories = self.position().released > 0, self._entry(run), []
+        is_charged, own, histories = self.position().released > 0, self._entry(first or run), []
         start = self._start and self._entry(self._start)
         for history in binding.histories():
             new = same = [entry for entry in history.entries if entry.id == run.id]
@@ -187,7 +188,10 @@ class Account:
                 self._require_no_other_answer(same)
                 kept = [e for e in history.entries if e not in same] if same else history.entries
                 new = [start, own] if start and self._owes_start(history) else [own]
-                history = replace(history, entries=(*kept, *new))
+                entries = (*kept, *new)
+                if first:  # They join a run that has its place among the others already.
+                    entries = tuple(sorted(entries, key=attrgetter("started")))
+                history = replace(history, entries=entries)
             if is_protected:
                 history.require_unexposed()
                 # After a crash, another run may have been admitted without seeing this one.

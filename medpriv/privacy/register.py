@@ -38,7 +38,8 @@ _TICK_NS = 20_000_000
 _COPIED_AT_ONCE = 25
 _REBUILT = (
     "Warning: %s was missing, and has been made again from the ledgers. It no longer knows which "
-    "weights and labels medpriv made, nor any ledger that is gone. Restore any backup of it."
+    "weights and labels medpriv made, nor any ledger that is gone. Restore a backup if you have "
+    "one. If not, repeat any medpriv ledger --import."
 )
 _log, _path = logging.getLogger("medpriv"), lru_cache(Path)
 

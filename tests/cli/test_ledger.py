@@ -116,3 +116,12 @@ def test_an_import_records_every_run_that_it_can_and_names_the_rest(shown, monke
     (run,) = Ledger(Path("unfinished/private/ledgers/sitea.ledger")).runs()
     assert run.id[:8] in shown()[0]
     assert site("far/a.ledger", ["phantom0002"]).histories()[0].exposures
+
+
+def test_an_import_says_if_a_runs_ledgers_are_not_here(shown, monkeypatch):
+    monkeypatch.setattr("medpriv.study.inheritance.take_up", lambda run: None)
+    run = run_folder("bbbb", "kept/north.ledger")
+    monkeypatch.setenv("MEDPRIV_HOME", "another home")
+    assert medpriv("ledger", "--import", run) == 2
+    shown("kept")
+    assert shown("--import", run) == (["bbbb"], [3])

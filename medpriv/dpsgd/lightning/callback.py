@@ -183,6 +183,10 @@ class DifferentialPrivacy(PrivateSteps):
         assert isinstance(self._fit, UsersFit)
         self._weights = FinalWeights(self._options.note.read(), pl_module, self._fit.checkpoints)
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if isinstance(self._fit, UsersFit) and trainer.global_step == self._fit.steps_before:
+            self._fit.check_start()
+
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:

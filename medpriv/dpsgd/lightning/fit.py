@@ -122,10 +122,18 @@ class UsersFit(Fit):
         note, released = self._options.note.read(), self.run.position.released
         return note | super().record() | {"releases": {note["run"]: released} if released else {}}
 
+    def check_start(self) -> None:
+        """Refuse weights with a cost that a hook has loaded since the run was admitted."""
+        late = weight_marks(self.module.state_dict().values()) - self._first_marks
+        self._first_marks |= late
+        if self.ranks.from_first(lambda: self._options.record.register.recognise(late)):
+            raise MedprivError(
+                "Weights that medpriv trained were loaded after the fit had started, too late to "
+                "count their cost. Load them before fit, or in the module's setup."
+            )
+
     def check_step(self) -> None:
         refusals.check_step(self.trainer, self.module)
-        if self.trainer.global_step == self.steps_before:
-            self.ranks.from_first(self._require_no_late_start)
 
     def check_lot(self) -> None:
         self._order.require_unchanged()
@@ -153,16 +161,6 @@ class UsersFit(Fit):
             marks = weight_marks(state.values())
             made = Provenance(**self._options.note.read()["made"])
             self._options.record.register.note_product(marks - self._first_marks, made)
-
-    def _require_no_late_start(self) -> None:
-        """A hook may have loaded weights after the run was admitted."""
-        late = weight_marks(self.module.state_dict().values()) - self._first_marks
-        self._first_marks |= late
-        if self._options.record.register.recognise(late):
-            raise MedprivError(
-                "Weights that medpriv trained were loaded after the fit had started, too late to "
-                "count their cost. Load them before fit, or in the module's setup."
-            )
 
     def _choose_run(self, plan: str) -> history.Note:
         """Resume the checkpoint's run if its plan is unchanged, or else start a new one."""
