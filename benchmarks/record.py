@@ -3,6 +3,7 @@
 python benchmarks/record.py
 
 A check is what --dry-run does for each site, timed in a fresh process after its imports.
+The best of five is shown.
 """
 
 import random
@@ -21,7 +22,7 @@ from medpriv.privacy.people import Person
 from medpriv.privacy.records import Cap, Position, Run
 from medpriv.privacy.register import Register
 
-RUNS, STEPS, REPEATS = 200, 100, 3
+RUNS, STEPS, REPEATS = 200, 100, 5
 STEP = Event(0.1, 8.0)
 PLAN = FixedPlan(0.5, 1e-5, (replace(STEP, count=STEPS),))
 
@@ -94,7 +95,7 @@ def main() -> None:
             case.fill(Path(folder))
             with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
                 tries = [fresh.submit(check, case, Path(folder)).result() for _ in range(REPEATS)]
-        seconds, epsilon = statistics.median_low(tries)
+        seconds, epsilon = min(tries)
         print(f"{name}: {seconds:.2f} s to check a run, which states epsilon {epsilon:g}")
     with tempfile.TemporaryDirectory() as folder:
         case, new, full = Case(patients=100), Path(folder, "new"), Path(folder, "full")

@@ -4,10 +4,9 @@ A listing is one patient as some runs knew them. Listings that share a mark are 
 on through any chain of them. Runs are named by their places in the register.
 """
 
+import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-
-import numpy as np
 
 from medpriv.privacy.people import DICOM_ID, ID, Marks
 
@@ -24,27 +23,27 @@ class Listings:
         self._numbers: dict[tuple[str, Marks], int] = {}
         self._with: dict[str, list[int]] = defaultdict(list)
         self._runs: list[list[int]] = []
-        self._members: dict[int, list[int]] = defaultdict(list)
+        self._members: dict[int, bytes] = defaultdict(bytes)
 
     def encode(self, hospital: str, patients: Iterable[Marks]) -> tuple[list[Marks], bytes]:
         """Return the patients who have no listing yet, and the numbers of the others."""
         numbers = {marks: self._numbers.get((hospital, marks)) for marks in patients}
-        known = np.array([number for number in numbers.values() if number is not None], "<u4")
-        return [marks for marks, number in numbers.items() if number is None], known.tobytes()
+        known = _packed([number for number in numbers.values() if number is not None])
+        return [marks for marks, number in numbers.items() if number is None], known
 
     def add(self, hospital: str, new: Iterable[Marks], known: bytes, runs: Sequence[int]) -> None:
         """Put what ``encode`` returned into these runs."""
-        members = np.frombuffer(known, "<u4").tolist()
+        before = len(self._listings)
         for marks in new:
             self._numbers[hospital, marks] = number = len(self._listings)
             self._listings.append((hospital, marks))
             self._runs.append([])
-            members.append(number)
             for mark in marks:
                 self._with[mark].append(number)
+        members = known + _packed(range(before, len(self._listings)))
         for run in runs:
             self._members[run] += members
-            for own in map(self._runs.__getitem__, members):
+            for own in map(self._runs.__getitem__, _unpacked(members)):
                 own.append(run)
 
     def knows(self, mark: str) -> bool:
@@ -55,7 +54,7 @@ class Listings:
         return number is not None and set(runs).issubset(self._runs[number])
 
     def patients_in(self, runs: Iterable[int]) -> set[Marks]:
-        numbers = set[int]().union(*map(self._members.__getitem__, runs))
+        numbers = set[int]().union(*(_unpacked(self._members[run]) for run in runs))
         return {self._listings[number][1] for number in numbers}
 
     def runs_of(self, people: Iterable[Marks], hospitals: Hospitals) -> Iterator[frozenset[int]]:
@@ -105,3 +104,11 @@ class Listings:
     def _is_from(self, number: int, hospitals: Hospitals) -> bool:
         hospital = self._listings[number][0]
         return hospitals is None or not hospital or hospital in hospitals
+
+
+def _packed(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(numbers)}I", *numbers)
+
+
+def _unpacked(numbers: bytes) -> Sequence[int]:
+    return struct.unpack(f"<{len(numbers) // 4}I", numbers)

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from medpriv.privacy.budget import Budget, budget_from_dict
@@ -119,13 +120,24 @@ class RunRow(NamedTuple):
     answer_sum: str = ""
     about: str = "{}"
 
+    @classmethod
+    def of(cls, run: Run) -> "RunRow":
+        """Describe a run without its charges and its patients."""
+        budget, about = json.dumps(asdict(run.budget)), json.dumps(run.about)
+        return cls(run.id, run.purpose, budget, run.started, about=about)
+
     def read(self) -> Run:
-        budget, about = budget_from_dict(json.loads(self.budget)), json.loads(self.about)
+        budget, about = _read_budget(self.budget), json.loads(self.about)
         return Run(self.id, budget, self.purpose, started=self.started, about=about)
 
     def after(self, charge: Charge) -> "RunRow":
         chained = chain(self.charges_sum, charge)
         return self._replace(released=charge.released, used=charge.used, charges_sum=chained)
+
+
+@lru_cache(maxsize=1024)
+def _read_budget(text: str) -> Budget:
+    return budget_from_dict(json.loads(text))
 
 
 def chain(earlier: str, charge: Charge) -> str:

@@ -12,7 +12,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, astuple, replace
+from dataclasses import astuple
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,13 @@ from platformdirs import user_data_path
 
 from medpriv._errors import MedprivError
 from medpriv._files import writing
-from medpriv.privacy.budget import budget_from_dict
 from medpriv.privacy.journal import Append, Fact, Journal
 from medpriv.privacy.ledger import Ledger, ledgers_in
 from medpriv.privacy.lifetime import Entry
 from medpriv.privacy.listings import Listings
 from medpriv.privacy.people import Marks, is_keyed
 from medpriv.privacy.provenance import Provenance, distinct
-from medpriv.privacy.records import Cap, Run, now
+from medpriv.privacy.records import Cap, Run, RunRow, now
 from medpriv.privacy.statement import Purpose
 
 # A file's times move in ticks, so they cannot show a write that comes this soon after another.
@@ -41,7 +40,9 @@ _REBUILT = (
     "weights and labels medpriv made, nor any ledger that is gone. Restore a backup if you have "
     "one. If not, repeat any medpriv ledger --import."
 )
-_log, _path = logging.getLogger("medpriv"), lru_cache(Path)
+_log = logging.getLogger("medpriv")
+# All of a ledger's runs share these.
+_path, _cap = lru_cache(Path), lru_cache(Cap)
 
 
 def home_folder() -> Path:
@@ -250,8 +251,10 @@ class Register:
         with self._writing() as append:
             for run, patients in runs:
                 key = tables.key if any(map(is_keyed, patients)) else ""
-                fact = {"run": asdict(replace(run, events=())), "list": lists[run.id], "key": key}
-                self._list(append, own | fact, ledger.id if run.is_sent else "", patients)
+                fact = {"run": RunRow.of(run), "list": lists[run.id], "secure": run.secure}
+                self._list(
+                    append, own | fact | {"key": key}, ledger.id if run.is_sent else "", patients
+                )
 
     def _writing(self) -> AbstractContextManager[Append]:
         self.require_writable()
@@ -274,22 +277,21 @@ class Register:
             self.listings.add(fact["hospital"], map(tuple, fact["new"]), numbers, places)
 
     def _enter(self, fact: Fact) -> int:
-        ledger, place, is_listed = fact["ledger"], len(self.entries), bool(fact["list"])
-        run = Run(**fact["run"] | {"budget": budget_from_dict(fact["run"]["budget"]), "events": ()})
-        self._lists.add((ledger, run.id, fact["list"]))
+        ledger, run, listed = fact["ledger"], RunRow(*fact["run"]).read(), fact["list"]
+        self._lists.add((ledger, run.id, listed))
         if fact["key"]:
             self.keys[ledger] = fact["key"]
         if "site" in run.about:
             self.hospitals[run.about["site"]].add(ledger)
-        if not run.secure:
+        if not fact["secure"]:
             self.insecure.add(run.id)
-        if self.places[ledger].setdefault(run.id, place) == place:
-            self.entries.append(
-                Entry(_path(fact["path"]), ledger, Cap(*fact["cap"]), run, is_listed)
-            )
-            if not is_listed:
-                self.unlisted[ledger].append(place)
-        return self.places[ledger][run.id]
+        if run.id not in (places := self.places[ledger]):
+            places[run.id] = len(self.entries)
+            path, cap = _path(fact["path"]), _cap(*fact["cap"])
+            self.entries.append(Entry(path, ledger, cap, run, is_listed=bool(listed)))
+            if not listed:
+                self.unlisted[ledger].append(places[run.id])
+        return places[run.id]
 
 
 def _may_have_left(run: Run) -> bool:

@@ -10,7 +10,7 @@ import secrets
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -117,8 +117,7 @@ class Tables:
         listed = {*self.patients(run.id)}
         if not self._find(run.id):
             self._migrate()
-            budget, about = json.dumps(asdict(run.budget)), json.dumps(run.about)
-            self._insert(RunRow(run.id, run.purpose, budget, now(), about=about))
+            self._insert(RunRow.of(replace(run, started=now())))
         elif not listed:  # A run that began without a list already counts for everybody.
             return
         keys = [self.key] if listed else []
