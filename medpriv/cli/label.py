@@ -61,8 +61,11 @@ def run(options: Namespace) -> None:
     with progress_bars() as progress:
         outcomes = labeller.run(scans, progress)
     # Masks that are later given as public then bring the model's cost with them.
-    for made_by in (each for each in map(provenance_of, options.model) if each.study):
-        standing_register().note_product(set().union(*(each.marks for each in outcomes)), made_by)
+    # No study can run with a read-only home, so nothing is lost by noting nothing there.
+    register, marks = standing_register(), set().union(*(each.marks for each in outcomes))
+    for made_by in map(provenance_of, options.model):
+        if made_by.study and register.is_writable():
+            register.note_product(marks, made_by)
     counts = Counter(outcome.status for outcome in outcomes)
     warnings = [each.message for each in outcomes if each.message and each.status != "failed"]
     for warning in summarised(warnings, "warnings"):

@@ -22,7 +22,7 @@ QUESTION = "request"
 #: The second is what the first releases called an answer.
 ANSWERS = ("answer", "vote answer")
 #: Room in an answer for the site's statement, which lists its earlier runs.
-_STATEMENT_BYTES = 2**23
+_STATEMENT_BYTES = 2**25
 
 
 def _statement(content: Any) -> SiteStatement:

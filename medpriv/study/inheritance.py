@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from medpriv.coordinator.method import Product
-from medpriv.privacy.ledger import ledgers_in
+from medpriv.privacy.account import LedgerBinding
+from medpriv.privacy.ledger import POOLED, ledgers_in
 from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.register import standing_register
 from medpriv.study.config_file import load_config
@@ -16,7 +17,7 @@ from medpriv.support.errors import MedprivError
 from medpriv.support.progress import no_progress
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.identities import telling_marks
-from medpriv.volumes.manifest import PRIVATE_SPLITS, read_manifest
+from medpriv.volumes.manifest import read_manifest
 
 
 def check_starts(wiring: Wiring) -> list[str]:
@@ -32,8 +33,7 @@ def check_starts(wiring: Wiring) -> list[str]:
     sources |= {name: made_by for name, (_, made_by) in public.borrowed.items()}
     for source, made_by in sources.items():
         studies = [each.study for each in made_by if not each.private]
-        ledgers = [each for s in PRIVATE_SPLITS for each in wiring.site_ledgers(s).values()]
-        for ledger in ledgers or [public.aggregator]:  # A coordinator has no patients of its own.
+        for ledger in wiring.private_ledgers() or [public.aggregator]:  # A coordinator has none.
             ledger.require_unexposed(source, studies, wiring.config.privacy.weights_are_public)
     if not (earlier := public.inherited):
         return []
@@ -57,6 +57,11 @@ def take_up(run: Path) -> None:
     )
     for exposure in wiring.exposures():
         exposure.reserve()
+    for ledger in wiring.private_ledgers():
+        ledger.adopt()
+    if (pooled := folder.private / f"ledgers/{POOLED}.ledger").exists():
+        people = [each for own in wiring.site_ledgers("train").values() for each in own.patients]
+        LedgerBinding(pooled, patients=people, whole_folder=False).adopt()
 
 
 def note_products(

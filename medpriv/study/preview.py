@@ -46,6 +46,9 @@ def preview(wiring: Wiring, coordinator: Coordinator) -> Preview:
     if config.own.outside and not wiring.link:
         _check_outside(wiring, coordinator)
     if config.record.is_private:
+        for ledger in (own_ledgers := wiring.private_ledgers())[:1]:
+            with ledger.view() as view:  # An account checks only its own site's patients.
+                view.require_distinct([each for own in own_ledgers for each in own.patients])
         # A new run is in no ledger yet, so its request need not be worked out.
         run = coordinator.run_id if folder.started else study.id
         notes += _spending(wiring, wiring.ledgers, run, forecast)

@@ -140,6 +140,9 @@ class Wiring:
     def site_ledgers(self, split: str) -> dict[str, LedgerBinding]:
         return self._site_ledgers[split]
 
+    def private_ledgers(self) -> list[LedgerBinding]:
+        return [ledger for split in PRIVATE_SPLITS for ledger in self.site_ledgers(split).values()]
+
     @cached_property
     def _site_ledgers(self) -> dict[str, dict[str, LedgerBinding]]:
         def of(split: str) -> dict[str, LedgerBinding]:

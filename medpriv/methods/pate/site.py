@@ -36,9 +36,8 @@ class PateSite(SiteHalf[VoteRequest]):
     def cost(request: VoteRequest, stage: Stage, site: SiteSizes) -> tuple[Cost, Cost]:
         task, spec, teachers = request.task, request.teachers, stage.contributors(site.patients)
         if request.originals:
-            largest = tuple(
-                np.max([each.shape for each in (*request.originals, *request.scans)], 0)
-            )
+            grids = [each.shape for each in request.originals] + [s.shape for s in request.scans]
+            largest = tuple(np.max(grids, 0))
             unscaled = task.model_copy(update={"spacing": (None, None, None)})
             one = cost.preparing(ScanSizes(1, largest, largest), unscaled)
             return Cost(), one.times(teachers * len(request.scans))
