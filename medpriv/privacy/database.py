@@ -3,13 +3,13 @@
 import logging
 import re
 import sqlite3
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path, PurePath
 from urllib.parse import quote
+
+import psutil
 
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import DISK_IS_FULL, free_bytes
@@ -79,7 +79,7 @@ def uri(path: PurePath) -> str:
 def warn_if_on_network(folder: Path) -> None:
     """Warn once. SQLite's FAQ says that locks are unreliable on NFS and on Windows shares."""
     # On Windows, resolving turns a mapped drive into its share.
-    if kind := network_kind(folder.resolve(), _mounts()):
+    if kind := network_kind(folder.resolve()):
         logging.getLogger("medpriv").warning(
             "Warning: %s is on a network or virtual file system (%s), whose locks may not hold. "
             "Two runs at once could damage a ledger or pass its cap. Keep ledgers on a local disk, "
@@ -89,21 +89,10 @@ def warn_if_on_network(folder: Path) -> None:
         )
 
 
-def network_kind(folder: PurePath, mounts: str) -> str | None:
-    """Return the kind of a remote folder's file system, given Linux's or macOS's mount table."""
+def network_kind(folder: PurePath) -> str | None:
+    """Return the kind of a remote folder's file system."""
     if re.match(r"\\\\(?!\?\\[A-Za-z]:)", folder.drive):
         return "a Windows share"
-    linux = re.findall(r"^\S+ (/\S*) (\S+) ", mounts, re.MULTILINE)
-    macos = re.findall(r" on (/.*) \((\w+)", mounts)
-    kinds = {PurePath(place.replace(r"\040", " ")): kind for place, kind in (*linux, *macos)}
+    kinds = {PurePath(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     nearest = next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
     return nearest if _NETWORK_KINDS.fullmatch(nearest) else None
-
-
-def _mounts() -> str:
-    try:
-        if sys.platform == "darwin":
-            return subprocess.check_output(["/sbin/mount"], errors="replace", timeout=10)
-        return Path("/proc/self/mounts").read_text(errors="replace")
-    except (OSError, subprocess.SubprocessError):
-        return ""

@@ -14,9 +14,9 @@ from medpriv.dpsgd.importance import Importance
 from medpriv.dpsgd.lots import Patient
 from medpriv.dpsgd.pure import PureObjective
 from medpriv.models.losses import Loss
-from medpriv.privacy import mechanism
-from medpriv.privacy.mechanism import Bound
+from medpriv.privacy.mechanism import Bound, MaskedShare
 from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.secure_sum import Share
 from medpriv.volumes.scans import Task
 from tests.dpsgd.support import Module, clipped_sum, records
 
@@ -60,14 +60,15 @@ def test_a_lot_leaves_its_device_only_as_one_sum_and_needs_no_float64(batched, m
     )
     with Readings() as seen:
         blocks = (importance.weigh(block)[:, None] for block in objective.gradients(lot))
-        mechanism.clipped_sum(blocks, (1, objective.layout.size), Bound(1, 1))
+        Bound().total(blocks, (1, objective.layout.size))
     assert seen.on("meta") == {"cpu": 2}  # The sum, and what rounding dropped from it.
     assert torch.float64 not in seen.types
 
 
 def test_a_secure_sum_leaves_its_device_once():
+    noise = MaskedShare(Randomness(), Share("North", 1, {}, "round"))
     with Readings() as seen:
-        mechanism._sum_in_steps([torch.ones(3, 1, 5, device="meta")] * 2, (1, 5), Bound(1, 1))
+        noise.add([torch.ones(3, 1, 5, device="meta")] * 2, (1, 5), Bound(), 1.0)
     assert seen.on("meta") == {"cpu": 1}
     assert torch.float64 not in seen.types
 

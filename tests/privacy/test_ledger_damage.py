@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from dataclasses import astuple
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 
 import pytest
 
@@ -176,28 +177,28 @@ def test_a_write_is_flushed_through_the_disks_cache(tmp_path):
     assert settings == [3, 1]
 
 
-LINUX = "/dev/a / ext4 rw 0 0\nhost:/x /my\\040nfs nfs4 rw 0 0\n/dev/b /my\\040nfs/own xfs rw 0 0"
-MACOS = "/dev/disk3 on / (apfs, local)\n//me@host/x on /Volumes/my share (smbfs, nodev)"
+def mount(monkeypatch, kinds):
+    mounts = [SimpleNamespace(mountpoint=place, fstype=kind) for place, kind in kinds.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
 
 
 @pytest.mark.parametrize(
-    ("folder", "mounts", "kind"),
+    ("folder", "kind"),
     [
-        (PurePosixPath("/my nfs/ledgers"), LINUX, "nfs4"),
-        (PurePosixPath("/my nfs/own/ledgers"), LINUX, None),
-        (PurePosixPath("/my nfs2"), LINUX, None),
-        (PurePosixPath("/Volumes/my share/a"), MACOS, "smbfs"),
-        (PurePosixPath("/Users/me"), MACOS, None),
-        (PureWindowsPath(r"\\host\share\a"), "", "a Windows share"),
-        (PureWindowsPath(r"\\?\C:\a"), "", None),
+        (PurePosixPath("/my nfs/ledgers"), "nfs4"),
+        (PurePosixPath("/my nfs/own/ledgers"), None),
+        (PurePosixPath("/my nfs2"), None),
+        (PureWindowsPath(r"\\host\share\a"), "a Windows share"),
+        (PureWindowsPath(r"\\?\C:\a"), None),
     ],
 )
-def test_network_file_systems_are_recognised(folder, mounts, kind):
-    assert database.network_kind(folder, mounts) == kind
+def test_network_file_systems_are_recognised(folder, kind, monkeypatch):
+    mount(monkeypatch, {"/": "ext4", "/my nfs": "nfs4", "/my nfs/own": "xfs"})
+    assert database.network_kind(folder) == kind
 
 
 def test_a_ledger_on_a_network_warns_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(database, "_mounts", lambda: f"host:/x {tmp_path.resolve()} nfs rw 0 0")
+    mount(monkeypatch, {tmp_path.resolve(): "nfs"})
     with caplog.at_level(logging.WARNING):
         Ledger(write_ledger(tmp_path / "site.ledger").path)
     assert caplog.text.count("locks may not hold") == 1

@@ -12,7 +12,7 @@ from medpriv.privacy.events import Event
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.provenance import Inherited
 from medpriv.privacy.records import Cap
-from medpriv.privacy.statement import Purpose, SiteStatement
+from medpriv.privacy.statement import THROUGH_AN_AGGREGATOR, SiteStatement
 from tests.helpers import ROOT, independent_epsilon
 from tests.privacy.support import PLAN, STEP, expose, plan, site, spend
 
@@ -181,7 +181,7 @@ def test_the_statement_takes_the_worst_of_every_history():
     spend("a.ledger", "costly", ["A"], budget=plan(7))
     loose = site("a.ledger", ["B"]).account("loose", replace(PLAN, delta=1e-3), "test")
     loose.charge(STEP, secure=False)
-    site("a.ledger", ["C"]).account("raw", PLAN, Purpose.AGGREGATED_VOTE).reserve()
+    site("a.ledger", ["C"]).account("raw", PLAN, "vote" + THROUGH_AN_AGGREGATOR).reserve()
     (account := site("a.ledger", "ABC").account("all", PLAN, "test")).charge(STEP, secure=True)
     worst = account.statement(3)
     assert (worst.epsilon, worst.delta) == (9, pytest.approx(1.01e-3))

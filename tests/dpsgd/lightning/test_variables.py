@@ -104,8 +104,9 @@ PLACES = {
     "import_module": adding("importlib.import_module('helper').total"),
     "sys.modules": adding("sys.modules[__name__].n", "n = 0"),
     "library's attribute": adding_within("np.n = getattr(np, 'n', 0)", "np.n"),
-    "environment": "def add(a):\n    os.environ['N'] = str(int(os.environ.get('N', 0)) + a)\n"
-    "    return int(os.environ['N'])",
+    "environment": "def add(a):\n    os.environ['SO_FAR'] = str(int(os.environ.get('SO_FAR', 0))"
+    " + a)\n"
+    "    return int(os.environ['SO_FAR'])",
 }
 
 
