@@ -17,7 +17,7 @@ from medpriv.cli import build_parser
 from medpriv.cli.train import parse_overrides
 from medpriv.privacy.ledger import Ledger
 from medpriv.site.config import Policy, SiteConfig
-from medpriv.study.config import StudyConfig
+from medpriv.study.config import config_class
 from medpriv.study.config_file import config_keys, find_config
 from tests.dpsgd.support import Module, loader
 from tests.helpers import ROOT, TINY_STUDY, files_below, read_statement
@@ -113,7 +113,7 @@ def test_commands_and_their_options_exist(script):
 def test_configs_are_valid(text):
     content = yaml.safe_load(text)
     if "participants" not in content:  # NVFlare's own file.
-        assert (SiteConfig if "ledger" in content else StudyConfig).model_validate(content)
+        assert (SiteConfig if "ledger" in content else config_class()).model_validate(content)
 
 
 def test_every_key_of_a_sites_config_is_described():

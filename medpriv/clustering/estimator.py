@@ -21,7 +21,7 @@ from medpriv.support.errors import MedprivError
 from medpriv.support.files import read_json, write_json
 from medpriv.support.spec import Count, Positive, Spec
 
-#: Format 2 adds the label numbers. A model without them is still written as format 1.
+#: Format 1 has no label numbers.
 FORMAT = 2
 _MOST_AUTOMATIC_STYLES, MOST_CLASSES, _STARTS_PER_CASE = 5, 32, 10
 
@@ -174,7 +174,7 @@ class LabelClustering:
         """Write the clients' parameters as JSON. No label or correction is stored."""
         errors: Any = self._fitted.errors
         content = {
-            "format": FORMAT if self.label_numbers else 1,
+            "format": FORMAT,
             "settings": self._settings.model_dump(),
             "clients": self.client_names,
             "styles": self._columns.tolist(),

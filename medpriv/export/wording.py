@@ -78,14 +78,14 @@ def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
     if spec.features:
         before["choice of slices"] = (
             f"Take an axial slice about every {spec.features.slice_mm:g} mm, cut or padded to a "
-            "square around the head (segmentation/frames.py: Frame.of, Frame.cut)."
+            "square around the head (features/frames.py: Frame.of, Frame.cut)."
         )
         after["spreading of scores"] = (
             "Smooth each head's scores across slices, and interpolate them to voxels "
-            "(segmentation/frames.py: Frame.spread)."
+            "(features/frames.py: Frame.spread)."
         )
         after["outlining"] = (
-            "Keep the connected regions that score highly enough (segmentation/outlines.py: "
+            "Keep the connected regions that score highly enough (models/outlines.py: "
             "lesion_maps). Average several heads' maps by the metadata's shares."
         )
     else:
@@ -93,15 +93,15 @@ def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
             f"Crop to the box in which any channel passes {AIR_LEVEL:g}, widened to at least one "
             f"window. Pad a smaller scan with {BACKGROUND:g}. Cut windows that overlap by a "
             f"quarter{', on each axial slice' if len(spec.network.patch) == 2 else ''}. Outside "
-            "the box is background (segmentation/inference.py: slide)."
+            "the box is background (models/inference.py: slide)."
         )
         after["blending of windows"] = (
             "Average the windows with Gaussian weights, whose sigma is an eighth of a window "
-            "(segmentation/inference.py: slide)."
+            "(models/inference.py: slide)."
         )
     if spec.snap:
         after["snapping"] = (
-            "Move each outline onto the scan's edges (segmentation/snapping.py: snap_to_scan)."
+            "Move each outline onto the scan's edges (models/snapping.py: snap_to_scan)."
         )
     after["choice of labels"] = (
         f"{'Resample to the grid of the scan, take' if resampled else 'Take'} the likeliest "
@@ -109,7 +109,7 @@ def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
     )
     if spec.largest_component:
         after["largest component"] = (
-            "Keep the largest connected piece (segmentation/inference.py: largest_component)."
+            "Keep the largest connected piece (models/inference.py: largest_component)."
         )
     return before, after
 
