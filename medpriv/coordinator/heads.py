@@ -151,7 +151,9 @@ class HeadMaker(ModelMaker):
         """``trusted`` is how much of the direction beyond the prior stood out from the noise.
 
         With a rougher direction or fewer components, lesions score lower, so the floor falls too.
+        A prior from real masks is not rough, whatever the noise.
         """
+        trusted = 1.0 if self.study.labelled else trusted
         outline, most = self.study.recipe.model.outline, self._most_components
         floor = outline.least_score * (0.6 + 0.4 * trusted * self.components / most)
         outline = outline.model_copy(update={"least_score": floor})
@@ -161,28 +163,31 @@ class HeadMaker(ModelMaker):
         own = {"features": self.features.spec, "outline": outline}
         return HeadModel(self.model_spec().model_copy(update=own), head, self.features)
 
+    @property
+    def is_trained(self) -> bool:
+        return False  # More labelled scans add to a prior, and do not replace it.
+
+    def start(self) -> HeadModel | None:
+        return None if self.prior is None else self.new_model()
+
     def pointed(self, directions: torch.Tensor, trusted: float = _USUALLY_TRUSTED) -> HeadModel:
         point((model := self.new_model(trusted)).network, directions)
         return model
 
     def taught_by(self, votes: NoisySum) -> tuple[HeadModel, bool]:
         """Return the head for the patients' mean vote, and whether that has moved it."""
-        means, noise, prior = (
-            votes.mean.view(len(self.study.task.classes), -1),
-            votes.noise_on_mean,
-            self.prior,
-        )
-        if not (kept := kept_share(means, 0 * means if prior is None else prior, noise)).any():
-            return self.new_model(), False
-        if prior is None:
-            return self.pointed(kept * means), True
+        means, noise = votes.mean.view(len(self.study.task.classes), -1), votes.noise_on_mean
+        if (prior := self.prior) is None:  # Even a faint vote is then the best guess.
+            return self.pointed(means), bool(kept_share(means, 0 * means, noise).any())
+        if not (kept := kept_share(means, prior, noise)).any():
+            return self.new_model(trusted=0), False
         return self.pointed(towards_prior(means, prior, noise), float(kept.mean())), True
 
     def train_student(self, scans: Sequence[StoredScan], stage: str, *inputs: str) -> HeadModel:
-        """Each labelled scan votes, as a patient does in a probe. The prior has one vote too.
+        """Each labelled scan votes, as a patient does in a probe.
 
-        Labels that are only noise point anywhere. So a vote counts as far as the others agree with
-        it, and when none do, the prior is what is left.
+        The prior has a vote for each public mask, or one if it is painted. A wrong label points
+        anywhere, so its vote counts only as far as the others agree with it.
         """
         if not scans:
             return self.new_model()
@@ -190,9 +195,10 @@ class HeadMaker(ModelMaker):
         self.study.progress(stage, len(scans), len(scans))
         if self.prior is None:
             return self.pointed(votes.sum(0))
-        others = votes.sum(0) - votes + self.prior
+        prior = self.prior * max(1, len(self.study.labelled))
+        others = votes.sum(0) - votes + prior
         agreement = functional.cosine_similarity(votes, others, 2).clamp(min=0)[..., None]
-        return self.pointed((2 * agreement**2 * votes).sum(0) + self.prior)
+        return self.pointed((2 * agreement**2 * votes).sum(0) + prior)
 
     @property
     def _most_components(self) -> int:

@@ -129,7 +129,7 @@ class ModelMaker:
     def start(self) -> Model | None:
         """Return the model that needs no patient, unless its weights are only random."""
         painting = self.study.recipe.painting
-        is_painted = painting and (painting.pretraining_steps or self.feature_spec)
+        is_painted = painting and painting.pretraining_steps
         return self.new_model() if self.is_trained or is_painted else None
 
     def training_terms(self) -> dict[str, Any]:

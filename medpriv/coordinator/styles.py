@@ -87,4 +87,6 @@ def styles_of_models(maker: ModelMaker, models: Mapping[str, Segmenter]) -> Styl
             labelled[style].append(
                 StoredScan.create(study.scratch, public.scan.image(), mask, public.scan.spacing)
             )
-    return teach_styles(maker, clustering, labelled)
+    # Models that never left their start have nothing to teach it.
+    is_taught = {model.digest() for model in models.values()} != {maker.new_model().digest()}
+    return teach_styles(maker, clustering, (scans * is_taught for scans in labelled))

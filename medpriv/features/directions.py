@@ -7,7 +7,8 @@ from scipy import stats
 
 # Patients' votes agree only in part: their mean is about this long along the painted direction.
 _EXPECTED_AGREEMENT = 0.3
-_BY_CHANCE = 0.005
+# How often noise alone may pass for a signal. With no prior, less is at stake.
+_BY_CHANCE, _WITHOUT_PRIOR = 0.005, 0.025
 
 
 def kept_share(means: torch.Tensor, prior: torch.Tensor, noise: float) -> torch.Tensor:
@@ -16,10 +17,11 @@ def kept_share(means: torch.Tensor, prior: torch.Tensor, noise: float) -> torch.
     This is James-Stein shrinkage, for a class whose vote stands out at all. A prior may be zero.
     """
     classes, size = means.shape
+    chance = _BY_CHANCE if prior.any() else _WITHOUT_PRIOR
     along = (means * prior).sum(1, keepdim=True)
     beside = (means.square().sum(1, keepdim=True) - along**2).clamp(min=1e-12)
-    stands_out = along > noise * stats.norm.isf(_BY_CHANCE)
-    stands_out |= beside > noise**2 * stats.chi2.isf(_BY_CHANCE, size)
+    stands_out = along > noise * stats.norm.isf(chance)
+    stands_out |= beside > noise**2 * stats.chi2.isf(chance, size)
     # The squared length of noise alone, plus its standard deviation.
     by_chance = noise**2 * (size - 1 + math.sqrt(2 * size))
     # The classes share a length of 1, which limits how much of a long vote can be signal.
@@ -32,6 +34,5 @@ def towards_prior(means: torch.Tensor, prior: torch.Tensor, noise: float) -> tor
     along = (means * prior).sum(1, keepdim=True)
     # Noise must not turn the prior round. Under light noise, this floor is negligible.
     least = min(_EXPECTED_AGREEMENT / math.sqrt(len(means)), 4 * noise)
-    return along.clamp(min=least) * prior + kept_share(means, prior, noise) * (
-        means - along * prior
-    )
+    beside = kept_share(means, prior, noise) * (means - along * prior)
+    return along.clamp(min=least) * prior + beside

@@ -369,7 +369,7 @@ class Statement:
         if self.taught is False:
             sentence += (
                 " The patients taught the model nothing: what they gave did not stand out from the "
-                "noise, so the model is the one that the study started with."
+                "noise, so the model is no better than one made without them."
             )
         if not self.sites:
             sentence += " It does not cover the patients on whom the models were trained."

@@ -116,7 +116,8 @@ def _completed(statement: Statement, wiring: Wiring, product: Product) -> Statem
         one_machine=wiring.one_machine,
         missing_sites=tuple(missing) if wiring.link else None,
     )
-    return replace(whole, **product.stated)
+    whole = replace(whole, **product.stated)
+    return replace(whole, taught=False) if config.control else whole
 
 
 def _validated(study: PublicStudy, model: Segmenter, own: Statement) -> tuple[Product, Statement]:

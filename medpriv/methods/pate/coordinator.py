@@ -1,7 +1,7 @@
 """What the coordinator makes of a vote: labels, and a student that learns from them."""
 
 import hashlib
-from dataclasses import replace
+from functools import partial
 
 from medpriv.coordinator.maker import ModelMaker
 from medpriv.coordinator.method import Product
@@ -10,7 +10,7 @@ from medpriv.coordinator.release import backbone_of
 from medpriv.coordinator.site_styles import means_by_style
 from medpriv.coordinator.styles import Styles, style_folder, styles_stage, teach_styles
 from medpriv.methods.pate.vote import Vote
-from medpriv.models.model import Model, Segmenter
+from medpriv.models.model import Segmenter
 from medpriv.rounds.halves import NoisySum
 from medpriv.rounds.messages import Tensors
 
@@ -30,31 +30,26 @@ class Pate(Vote):
 
     def finish(self, state: Tensors) -> Product:
         maker, votes, start = self.maker, NoisySum.from_state(state), self.maker.start()
-        labelled = self.labels.of_the_voted(
+        labelled, taught = self.labels.of_the_voted(
             votes, self.study.draft, start, trained=maker.is_trained
         )
         codes = hashlib.sha256(votes.mean.numpy().data).hexdigest()
         inputs = codes, self.own.votes.digest(), str(self.recipe.model.largest_component)
         student = maker.train_student(labelled, "Student", *inputs)
-        self.labels.of_the_rest(student if labelled else start, self.study.draft)
-        return Product(student, self._styles(votes), stated=self.stated(taught=bool(labelled)))
+        self.labels.of_the_rest(student if taught else start, self.study.draft)
+        return Product(student, self._styles(votes), stated=self.stated(taught=taught))
 
     def _styles(self, votes: NoisySum) -> Styles:
         if (count := self.recipe.styles) is None:
             return Styles()
-        (clustering, means), maker, start = (
-            means_by_style(votes, count),
-            self.maker,
-            self.maker.start(),
-        )
+        maker, start = self.maker, self.maker.start()
+        clustering, means = means_by_style(votes, count)
         folders = [style_folder(self.study, style) for style in range(len(means))]
-        pairs = zip(means, folders, strict=True)
-        labelled = [
-            self.labels.of_the_voted(*each, start, trained=maker.is_trained) for each in pairs
-        ]
-        styles = teach_styles(maker, clustering, labelled)
-        for student, scans, folder in zip(styles.students, labelled, folders, strict=True):
-            self.labels.of_the_rest(student if scans else start, folder)
+        label = partial(self.labels.of_the_voted, start=start, trained=maker.is_trained)
+        lessons = list(map(label, means, folders))
+        styles = teach_styles(maker, clustering, [scans for scans, _ in lessons])
+        for student, (_, taught), folder in zip(styles.students, lessons, folders, strict=True):
+            self.labels.of_the_rest(student if taught else start, folder)
         return styles
 
 
@@ -74,14 +69,8 @@ class LaterVote(Vote):
         return super().pins() | {"the study": self._first}
 
     def finish(self, state: Tensors) -> Product:
-        start, votes = self._start(), NoisySum.from_state(state)
-        labelled = self.labels.of_the_voted(votes, self.study.draft, start, trained=True)
+        start, votes = self._model, NoisySum.from_state(state)
+        _, taught = self.labels.of_the_voted(votes, self.study.draft, start, trained=True)
         self.labels.of_the_rest(start, self.study.draft)
         backbone = {"backbone": backbone_of(self.study, self._model)}
-        return Product(stated=self.stated(taught=bool(labelled)) | backbone)
-
-    def _start(self) -> Segmenter | None:
-        """A study that had no start and was taught nothing has released its random weights."""
-        first = ModelMaker(replace(self.study, id=self._first))
-        random = Model(self._model.spec, first.started("model", first.network)[0])
-        return None if random.digest() == self._model.digest() else self._model
+        return Product(stated=self.stated(taught=taught) | backbone)

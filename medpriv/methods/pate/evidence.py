@@ -17,7 +17,10 @@ _CLEAR, _LIKELY = 2.0, 1.0
 # Teachers err and codes are coarse, so even a true mask fits only about this share as well as a
 # vote's label. On a single scan it may be a third.
 _USUAL_SHARE, _LEAST_SHARE = 0.85, 0.33
-_REDRAWS, _SHAKE, _SEED = 24, 0.6, 7919
+# Teachers that have learned nothing mark every voxel. A mask of the whole scan then fits this well.
+_FLAT_SHARE = 0.95
+_REDRAWS, _SEED = 24, 7919
+_SHAKE = 0.6  # The noise that each redraw adds, as a share of the vote's own.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Verdict:
 
 
 def label_fit(codec: Codec, code: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
-    """Return the fit of each (classes, x, y, z) mask. They must be drawn without the code."""
+    """Return each class's fit for (classes, x, y, z) masks that were drawn without the code."""
     return (code.view(len(masks), -1) * _directions(codec, masks)).sum(1)
 
 
@@ -44,20 +47,24 @@ def vote_fit(
     how much (Stein's lemma), and this is taken off. Noise alone then has a fit of 0 on average.
     """
     shape = (shape[0], *getattr(codec.settings, "grid", shape[1:]))
+
+    def decoded(rows: torch.Tensor) -> torch.Tensor:
+        return _directions(codec, (codec.decode(rows.flatten(), shape, noise) > 0.5).float())
+
     rows, generator = code.view(shape[0], -1), torch.Generator().manual_seed(_SEED)
     mean, mean_shake, followed = (torch.zeros_like(rows) for _ in range(3))
     for _ in range(_REDRAWS):
         shake = torch.randn(rows.shape, generator=generator)
-        maps = codec.decode((rows + _SHAKE * noise * shake).flatten(), shape, noise)
-        directions = _directions(codec, (maps > 0.5).float())
+        directions = decoded(rows + _SHAKE * noise * shake)
         mean += directions / _REDRAWS
         mean_shake += shake / _REDRAWS
         followed += shake * directions
     covariance = (followed - _REDRAWS * mean * mean_shake) / (_REDRAWS - 1)
     fit = (rows * mean - noise / _SHAKE * covariance).sum(1)
-    # Teachers that have learned nothing mark every voxel alike, which outlines nothing.
+    # More noise can bring out a lesion that the label itself lacks.
+    fit = fit.minimum((rows * decoded(rows)).sum(1))
     flat = label_fit(codec, code, torch.ones(shape))
-    return fit.where(flat < _USUAL_SHARE * fit, fit.clamp(max=0))
+    return fit.where(flat < _FLAT_SHARE * fit, fit.clamp(max=0))
 
 
 def weigh(votes: torch.Tensor, starts: torch.Tensor, noise: float, *, trained: bool) -> Verdict:

@@ -37,8 +37,10 @@ class Labels:
 
     def of_the_voted(
         self, votes: NoisySum, folder: Path, start: Segmenter | None, *, trained: bool
-    ) -> list[StoredScan]:
-        """Label each scan by its vote or by the start. Return the scans if they teach anything."""
+    ) -> tuple[list[StoredScan], bool]:
+        """Label each scan by its vote or by the start. Return what a student should learn from,
+        and whether the votes had anything to teach.
+        """
         study, task, codec, noise = self.study, self.study.task, self.codec, votes.noise_on_mean
         publics = [study.scans[index] for index in self.chosen]
         drawn = [one_hot(prepare_mask(_drawn_by(start, p), p.grid, task), task) for p in publics]
@@ -59,9 +61,10 @@ class Labels:
             task.write_mask(
                 folder / "labels" / study.label_names[self.chosen[at]], native, public.grid
             )
-            if verdict.teaches:
+            # Random weights would draw at random. Empty labels teach them to draw nothing.
+            if verdict.teaches or start is None:
                 labelled.append(StoredScan.create(study.scratch, scan.image(), mask, scan.spacing))
-        return labelled
+        return labelled, verdict.teaches
 
     def _decoded(self, maps: torch.Tensor, scan: StoredScan) -> torch.Tensor:
         recipe, task = self.study.recipe, self.study.task

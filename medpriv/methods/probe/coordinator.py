@@ -42,10 +42,10 @@ class Probe(RoundsCoordinator[ProbeRequest]):
         if (count := self.recipe.styles) is None:
             return Styles()
         study, (clustering, means) = self.study, means_by_style(votes, count)
-        heads = [self.maker.taught_by(mean)[0] for mean in means]
+        heads, start = list(map(self.maker.taught_by, means)), self.maker.new_model(trusted=0)
         for images, name in zip(study.images, study.label_names, strict=True):
             values, grid = read_image(images)
-            for style, head in enumerate(heads):
+            for style, (head, taught) in enumerate(heads):
                 path = style_folder(study, style) / "labels" / name
-                study.task.write_mask(path, head.segment(values, grid), grid)
-        return styles_of(study, clustering, list(heads))
+                study.task.write_mask(path, (head if taught else start).segment(values, grid), grid)
+        return styles_of(study, clustering, [head for head, _ in heads])
