@@ -78,7 +78,7 @@ class RoundsCoordinator(Coordinator, CoordinatorHalf[_Request]):
 
     def settings(self) -> dict[str, Any]:
         """Return the request's own fields."""
-        return {}
+        return self.recipe.method.settings_in(self.recipe.own)
 
     @abstractmethod
     def finish(self, state: Tensors) -> Product: ...
@@ -97,4 +97,5 @@ class RoundsCoordinator(Coordinator, CoordinatorHalf[_Request]):
         state, statement = Loop(method, self, *places).run()
         if method.split == "validation":
             statement = replace(statement, sites={}, validation=statement.sites)
+        study.draft.mkdir(parents=True, exist_ok=True)
         return self.finish(state), statement

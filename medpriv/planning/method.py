@@ -31,11 +31,14 @@ class Forecast:
 
     def settings(self) -> dict[str, Any]:
         """Return the request's own fields, as far as sizes tell them."""
-        return {} if self.method.by_rounds else self.study.training_terms
+        if self.method.by_rounds:
+            return self.method.settings_in(self.study.recipe.own)
+        return self.study.training_terms
 
     @cached_property
     def request(self) -> Any:
-        return self.method.load("request", TrainingRequest)(**self.study.terms, **self.settings())
+        kind, fields = self.method.load("request", TrainingRequest), self.settings()
+        return kind.checked(self.study.terms | fields, f"method: {self.method.name}")
 
     @cached_property
     def plan(self) -> Plan:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from medpriv.coordinator.method import Coordinator
+from medpriv.coordinator.method import Coordinator, RoundsCoordinator
 from medpriv.planning.forecast import describe
 from medpriv.planning.method import Forecast, forecast_of
 from medpriv.planning.work import needs_of
@@ -43,6 +43,8 @@ def preview(wiring: Wiring, coordinator: Coordinator) -> Preview:
         folder.check_pins(pins_of(wiring, coordinator))
     stages, notes = coordinator.stages(), check_starts(wiring) + coordinator.notes()
     forecast = forecast_of(own_sizes(wiring, coordinator))
+    if isinstance(coordinator, RoundsCoordinator) and "forecast" not in config.record.parts:
+        forecast.request = coordinator.request
     if config.own.outside and not wiring.link:
         _check_outside(wiring, coordinator)
     if config.record.is_private:
