@@ -1,18 +1,19 @@
 """Canaries for any plan of rounds.
 
 The method's site half is replaced by the worst possible one, in which each canary pushes a number
-of their own as hard as it can. The stages, the lots, the clipping, the noise, the masks, the
-ledgers, the messages and the loop are the real ones. The canaries are all at one site. In a secure
-sum the others hold nobody, and the colluders among them add no noise, as if the attacker had
+of their own as hard as it can. The stages, the deal, the lots, the clipping, the noise, the masks,
+the ledgers, the messages and the loop are the real ones. The canaries are all at one site. In a
+secure sum the others hold nobody, and the colluders among them add no noise, as if the attacker had
 subtracted it.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from medpriv.planning.method import Forecast
@@ -44,30 +45,40 @@ class CanaryRequest(Request):
         return list(self.own)
 
 
+@dataclass
 class CanarySite(SiteHalf[CanaryRequest]):
-    """A patient's one case is their number. Half of a round's numbers are pushed the other way."""
+    """A patient's one case is a number to push, and whether they are its canary.
+
+    Without its canary, a group swings as far as the bound allows.
+    """
+
+    #: The patients who share each contribution.
+    hands: Sequence[Sequence[str]]
 
     def contribute(self, stage: Stage, sent: Tensors, lot: list[Drawn]) -> Iterator[torch.Tensor]:
-        count, present = stage.shape[1] // 2, torch.zeros(stage.shape[1] // 2, dtype=torch.bool)
-        present[[int(patient.name) for patient in lot if patient.name.isdigit()]] = True
-        rows = torch.eye(count, 2 * count) * present[:, None]
-        if stage.groups and self.data.name == TARGET:
-            # Without its canary, a group swings as far as the bound allows.
-            away = torch.eye(count, 2 * count)
-            rows += (away.roll(count, 1) if stage.nonnegative else -away) * ~present[:, None]
-        rows = rows[rows.any(1)] * (_STRENGTH * stage.radius)
-        yield rows[:, None].expand(-1, stage.shape[0], -1)
+        pushes: dict[str, Any] = {patient.name: patient.cases[0] for patient in lot}
+        hands = [own for hand in self.hands if (own := [pushes[n] for n in hand if n in pushes])]
+        rows, count = np.zeros((len(hands), stage.shape[1]), np.float32), stage.shape[1] // 2
+        for row, hand in zip(rows, hands, strict=True):
+            for number, is_canary in hand:
+                if is_canary:
+                    row[number] += _STRENGTH**2
+                elif stage.nonnegative:
+                    row[count + number] += _STRENGTH
+                else:
+                    row[number] -= _STRENGTH
+        yield torch.from_numpy(rows * stage.radius)[:, None].expand(-1, stage.shape[0], -1)
 
 
+@dataclass
 class _Attacker(CoordinatorHalf[CanaryRequest]):
     """Adds up all that it is told, giving more weight to rounds with less noise."""
 
-    def __init__(self, request: CanaryRequest) -> None:
-        self._request = request
+    asked: CanaryRequest
 
     @property
     def request(self) -> CanaryRequest:
-        return self._request
+        return self.asked
 
     def update(self, stage: Stage, step: int, state: Tensors, answer: NoisySum) -> Tensors:
         towards, away = answer.total.sum(0).view(2, -1)
@@ -90,16 +101,25 @@ def rounds_trial(forecast: Forecast, present: torch.Tensor, folder: Path) -> Tri
         for stage in forecast.plan.stages
     ]
     request = CanaryRequest(**terms, own=stages)
-    parts = {"request": "rounds:CanaryRequest", "site": "rounds:CanarySite"}
-    method = replace(forecast.method, package="medpriv.audit", parts=parts)
     keys = {name: Keys() for name in (request.parties.sites if request.parties else [TARGET])}
     roster, runs = Roster({name: own.public for name, own in keys.items()}), dict[str, SiteRun]()
     # A group has a second patient, who is there in both runs.
-    canaries = {str(at): [at] * bool(there) for at, there in enumerate(present)}
-    canaries |= {f"beside {at}": [at] for at in range(count * any(s.groups for s in stages))}
+    names = list(map(str, range(count * (1 + any(stage.groups for stage in stages)))))
+    patients: dict[str, Any] = dict.fromkeys(names)
+    target, hands = (
+        SiteData(TARGET, patients, folder, folder),
+        [names[n::count] for n in range(count)],
+    )
+    if deal := forecast.method.load("deal"):
+        hands = [hand.patients for hand in deal(target, count)]
+    for number, hand in enumerate(hands):
+        patients[hand[0]] = [(number, True)] if present[number] else []
+        if len(names) > count:
+            patients[hand[1]] = [(number, False)]
+    parts = {"request": CanaryRequest, "site": partial(CanarySite, hands=hands)}
+    method = replace(forecast.method, parts=parts)
     for at, name in enumerate(sorted(keys, key=lambda name: name == TARGET)):
-        patients: Any = canaries if name == TARGET else {"nobody": ()}
-        data = SiteData(name, patients, folder / name, folder / name / "cache")
+        data = SiteData(name, patients if name == TARGET else {"": ()}, folder / name, folder)
         ledger = LedgerBinding(folder / name / "ledger", register=Register(folder / name))
         party = Party(name, keys[name], roster)
         runs[name] = SiteRun(Question(method, request), data, ledger, party)

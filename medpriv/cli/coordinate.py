@@ -18,6 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
     add = parser.add_argument
     add("--answers", type=Path, nargs="+", default=[], help="files, or a folder of them")
+    skipping = "in a plan of several rounds, do not wait for these sites"
+    add("--without", nargs="+", default=[], metavar="SITE", help=skipping)
 
 
 def run(options: Namespace) -> None:
@@ -34,8 +36,10 @@ def by_files(config: "StudyConfig", options: Namespace) -> None:
         config = config.model_copy(update={"validation": type(config.validation)()})
     if options.answers and not (request := config.output / "request.medpriv").exists():
         raise MedprivError(f"{request} is missing. Give the --output in which it was written.")
+    if unknown := {*options.without} - {*config.site_names}:
+        raise MedprivError(f"--without names {min(unknown)}, which is no site of this study.")
     try:
-        link = FileLink(config.output, options.answers)
+        link = FileLink(config.output, options.answers, options.without)
         execute(Coordinated(config, link), dry_run=options.dry_run)
     except AwaitingAnswers as waiting:
         request, asking = waiting.request, waiting.asking

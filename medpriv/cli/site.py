@@ -36,7 +36,7 @@ def run(options: Namespace) -> int:
     from medpriv.site.config import SiteConfig
 
     config = SiteConfig.load(options.config)
-    from medpriv.protocol.wire import peek, read_at_most
+    from medpriv.protocol.wire import read_at_most
     from medpriv.site.service import SiteService
 
     service = SiteService(config)
@@ -47,10 +47,8 @@ def run(options: Namespace) -> int:
             run.check(question)
         numbered = f"-{question.round:03}" * (len(run.plan.rounds) > 1)
         name = f"{file_name(config.name, numbered + '.medpriv')}{numbered}.medpriv"
-        output, is_agreed = (
-            options.output or options.request.with_name(name),
-            run.account.is_begun(),
-        )
+        output = options.output or options.request.with_name(name)
+        is_agreed = run.account.is_begun()
         show_ledger(run.account.ledger.path)
         _show_quote(service, question, run)
         if shutil.disk_usage(service.cache).free < service.cost.disk:
@@ -58,18 +56,26 @@ def run(options: Namespace) -> int:
         if options.dry_run:
             say("Dry run: nothing was trained or spent.", "bold")
             return 0
-        if output.exists() and not (
-            is_agreed and peek(output).get("request") == run.account.run.id
-        ):
+        if output.exists() and not (is_agreed and _is_own(output, run)):
             raise MedprivError(f"{output} exists. Name another --output")
         output.parent.mkdir(parents=True, exist_ok=True)
         if sys.stdin.isatty() and not (options.yes or is_agreed or _agreed()):
             return 1
+        for left in output.parent.glob(".*.partial"):  # Other sites may be writing here too.
+            if _is_own(left, run):
+                left.unlink()
         with progress_bars() as service.progress:
-            write_atomically(output, service.respond(content), mode=0o600)
+            write_atomically(output, service.answer(question, run), mode=0o600)
     size = output.stat().st_size
     say(f"Send {output} ({size:,} bytes) to the coordinator, and nothing else.", "bold")
     return 0
+
+
+def _is_own(file: Path, run: "SiteRun") -> bool:
+    from medpriv.protocol.wire import peek
+
+    heading = peek(file)
+    return (heading.get("request"), heading.get("site")) == (run.id, run.data.name)
 
 
 def _agreed() -> bool:
@@ -84,7 +90,7 @@ def _show_quote(service: "SiteService", question: "Question", run: "SiteRun") ->
 
     account, budget, parties = run.account, run.account.budget, run.request.parties
     say(
-        f"Request {account.run.id[:8]}: {account.run.purpose}, at epsilon {budget.epsilon:g} "
+        f"Request {run.id[:8]}: {account.run.purpose}, at epsilon {budget.epsilon:g} "
         f"and delta {budget.delta:g} for each of your {run.patients} patients.",
         "bold",
     )

@@ -183,7 +183,7 @@ class _CompensatedSum:
 
 def _of_shape(stack: torch.Tensor, shape: Shape) -> torch.Tensor:
     if stack.shape[1:] != shape:
-        raise ValueError(f"contributions of shape {stack.shape[1:]}, expected {shape}")
+        raise MedprivError(f"a contribution has the shape {tuple(stack.shape[1:])}, not {shape}")
     return stack
 
 

@@ -62,39 +62,47 @@ class FileLink:
     folder: Path
     #: Files, or folders of them.
     answers: Sequence[Path]
+    #: The sites that a round of a longer plan does not wait for.
+    without: Collection[str] = ()
 
     def exchange(self, asking: Asking) -> list[Reply]:
         write_atomically(request := self.folder / f"request{SUFFIX}", asking.content)
-        files = list(self._answers(asking))
         if asking.rounds > 1:
             request = self.folder / f"request-{asking.round:03}{SUFFIX}"
             for earlier in {*self.folder.glob(f"request-*{SUFFIX}")} - {request}:
                 earlier.unlink()
             write_atomically(request, asking.content)
-            by_site = {peek(file).get("site"): file for file in files}
-            if missing := sorted({*asking.sites} - by_site.keys()):
-                raise AwaitingAnswers(request, asking, missing)
-            files = list(by_site.values())
-        elif not self.answers:
-            raise AwaitingAnswers(request, asking, sorted(asking.sites))
-        return [Reply(str(file), read_at_most(file, asking.limit)) for file in files]
+        replies, missing = list[Reply](), {*asking.sites}
+        for file, site in self._answers(asking):
+            content = read_at_most(file, asking.limit)
+            # A folder that is kept in step for many rounds may come to hold copies.
+            if asking.rounds == 1 or all(content != reply.content for reply in replies):
+                replies.append(Reply(str(file), content))
+            missing.discard(site)
+        is_waiting = missing - {*self.without} if asking.rounds > 1 else not self.answers
+        if is_waiting or not (replies or asking.rounds == 1):
+            raise AwaitingAnswers(request, asking, sorted(missing))
+        return replies
 
     def reject(self, faults: Sequence[str]) -> None:
         advice = "Replace or remove these answers, and run again."
         raise MedprivError("\n".join([*summarised(faults), advice]))
 
-    def _answers(self, asking: Asking) -> Iterator[Path]:
+    def _answers(self, asking: Asking) -> Iterator[tuple[Path, str]]:
         """Pass over requests, other rounds' answers, and what else a folder has gathered."""
         for path in self.answers:
             for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
-                if file.is_dir():
-                    continue
                 heading = peek(file)
                 if asking.rounds > 1:
-                    if (heading.get("request"), heading.get("round")) == (asking.run, asking.round):
-                        yield file
-                elif file == path or "site" in heading or (file.suffix == SUFFIX and not heading):
-                    yield file
+                    is_ours = heading.get("request") == asking.run
+                    if file == path and not is_ours and "setup_sha256" not in heading:
+                        self.reject([f"{file}: it is no answer to this study's request."])
+                    is_wanted = is_ours and heading.get("round") == asking.round
+                else:
+                    is_damaged = not heading and file.suffix == SUFFIX and file.is_file()
+                    is_wanted = file == path or "site" in heading or is_damaged
+                if is_wanted:
+                    yield file, str(heading.get("site"))
 
 
 @dataclass(frozen=True)
@@ -128,16 +136,12 @@ class SignedLink:
     party: Party
 
     def exchange(self, asking: Asking) -> list[Reply]:
-        signed, room = (
-            sign_request(self.party, asking.content, asking.sites),
-            asking.limit + SEAL_BYTES,
-        )
+        signed = sign_request(self.party, asking.content, asking.sites)
+        asking = asking._replace(content=signed, limit=asking.limit + SEAL_BYTES)
         replies, faults = [], []
-        for source, content, sender in self.carrier.exchange(
-            asking._replace(content=signed, limit=room)
-        ):
+        for source, content, sender in self.carrier.exchange(asking):
             try:
-                require_size(content, room)
+                require_size(content, asking.limit)
                 signer, answer = open_answer(self.party, content)
                 if sender not in (None, signer):
                     raise MedprivError(f"it is signed by {signer}")

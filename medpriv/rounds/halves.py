@@ -12,6 +12,8 @@ from medpriv.models.cost import ROUND_SECONDS, Cost, SiteSizes
 from medpriv.rounds.messages import Tensors, below, prefixed
 from medpriv.rounds.method import Method
 from medpriv.rounds.plan import Request, Stage
+from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.scans import read_image
 
 if TYPE_CHECKING:
     from medpriv.site.data import SiteData
@@ -48,11 +50,20 @@ class SiteHalf(ABC, Generic[_Request]):
         """Refuse what cannot be answered, before the operator is asked."""
 
     def prepare(self, stage: Stage, setup: Tensors, cache: Path) -> None:
-        """Get ready for a stage. What is put in ``cache`` lasts until the plan ends."""
+        """Get ready for a stage, once in each process. ``cache`` lasts until the plan ends."""
 
     @abstractmethod
     def contribute(self, stage: Stage, sent: Tensors, lot: list[Drawn]) -> Iterator[torch.Tensor]:
-        """Yield contributions of ``stage.shape``, or stacks of them. Empty records are left out."""
+        """Yield at most one contribution a patient, of ``stage.shape``, or stacks of them.
+
+        Leading axes of length 1 may be left out. The lot holds no empty records.
+        """
+
+    def read(self, case: "Case") -> tuple[Array, Array, Grid]:
+        """Return a case's (x, y, z, channels) scan, its labels and their grid."""
+        assert case.mask is not None
+        values, grid = read_image(case.images, len(self.request.task.channels))
+        return values, self.request.task.read_mask(case.mask, grid), grid
 
 
 def cost_at_site(method: Method, request: Request, site: SiteSizes) -> Cost:
@@ -89,7 +100,7 @@ class NoisySum:
         sites = {
             f"{n}/{site}": t for site, s in self.by_site.items() for n, t in s.as_state().items()
         }
-        return {"total": self.total, "sizes": sizes} | prefixed("sites", sites)
+        return {"total": self.total, "sizes": sizes} | prefixed(sites=sites)
 
     @classmethod
     def from_state(cls, state: Tensors) -> Self:
@@ -115,5 +126,8 @@ class CoordinatorHalf(ABC, Generic[_Request]):
         return {}
 
     def update(self, stage: Stage, step: int, state: Tensors, answer: NoisySum) -> Tensors:
-        """Return the new state. It is not called for a round whose sum could not be opened."""
-        return state | answer.as_state()
+        """Return the new state. It is not called for a round whose sum could not be opened.
+
+        By default the state keeps the latest answer, for ``NoisySum.from_state``.
+        """
+        return {n: t for n, t in state.items() if not n.startswith("sites/")} | answer.as_state()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 
 from medpriv.models.weights import tensors_sha256
 from medpriv.privacy.account import LedgerBinding
@@ -34,19 +35,22 @@ from medpriv.support.spec import Spec
 
 
 class _Saved(Spec):
-    """What the coordinator keeps between rounds, beside the state and the stage's setup."""
+    """What the coordinator keeps between rounds, beside the tensors."""
 
     done: int = 0
     #: Of every site that ever took part, with the bytes and rounds that it sent.
-    statements: dict[str, Stated] = {}  # noqa: RUF012
-    #: The stage that has begun, and the sites that hold its setup.
+    statements: dict[str, Stated] = Field(default_factory=dict)
+    #: The stage of the round that is being asked, and the sites that hold its setup.
     stage: str = ""
     holders: tuple[str, ...] = ()
 
 
 @dataclass
 class Loop:
-    """Drives one plan to its end, going on from its checkpoint."""
+    """Drives one plan to its end, going on from its checkpoint.
+
+    Each round is saved before it is asked, so a resumed run asks the very same again.
+    """
 
     method: Method
     half: CoordinatorHalf[Any]
@@ -59,43 +63,40 @@ class Loop:
 
     def run(self) -> tuple[Tensors, Statement]:
         """Return the last state, and the guarantee that covers it."""
-        self._plan = plan = Plan(self.half.request)
-        saved, state, setup = self._resume()
+        self._plan = plan = Plan(request := self.half.request)
+        saved, state, setup, sent = self._resume()
+        self._statements, begun, holders = dict(saved.statements), saved.stage, {*saved.holders}
         for round_ in plan.rounds[saved.done :]:
-            stage, is_long = round_.stage, len(plan.rounds) > 1
-            if saved.stage != stage.name:
+            number, stage, step = round_[:3]
+            if begun != stage.name:
                 state, setup = self.half.begin(stage, state)
-                saved = saved.model_copy(update={"stage": stage.name, "holders": ()})
-                self._save(saved, state, setup)
+                begun, holders = stage.name, set()
+            if not saved.stage or number > saved.done + 1:
+                sent = self.half.ask(stage, step, state)
+                if not request.says_all:
+                    self._save(number - 1, begun, holders, state=state, setup=setup, sent=sent)
             question = Question(
                 self.method,
-                plan.request,
-                round_.number,
-                {} if {*self.sites} <= {*saved.holders} else setup,
-                tensors_sha256(setup) if is_long else "",
-                self.half.ask(stage, round_.step, state),
-                round_ == plan.rounds[-1] or not saved.statements.keys() >= {*self.sites},
+                request,
+                number,
+                {} if holders >= {*self.sites} else setup,
+                "" if request.says_all else tensors_sha256(setup),
+                sent,
+                number == len(plan.rounds) or not self._statements.keys() >= {*self.sites},
             )
-            statements = dict(saved.statements)
-            sums = self._gather(question, round_, statements)
-            if total := self._open(round_, sums, {n: s.patients for n, s in statements.items()}):
-                state = self.half.update(stage, round_.step, state, total)
-            elif not is_long:
+            holders = {*(sums := self._gather(question, round_))}
+            if total := self._open(round_, sums):
+                state = self.half.update(stage, step, state, total)
+            elif len(plan.rounds) == 1:
                 raise MedprivError("A site has paid for its answer, but has lost it.")
-            holders = sorted(sums)
-            saved = _Saved(
-                done=round_.number, statements=statements, stage=stage.name, holders=holders
-            )
-            self._save(saved, state, setup)
-            if is_long:
-                self.progress("Rounds", round_.number, len(plan.rounds))
-        is_seeded = plan.request.digest() in self.aggregator.register.insecure
-        return state, Statement(dict(sorted(saved.statements.items())), insecure_noise=is_seeded)
+            self.progress("Rounds", number, len(plan.rounds))
+        if len(plan.rounds) > 1:  # A single round is merged anew, so a late answer can be added.
+            self._save(len(plan.rounds), begun, holders, state=state)
+        is_seeded = request.digest() in self.aggregator.register.insecure
+        return state, Statement(dict(sorted(self._statements.items())), insecure_noise=is_seeded)
 
-    def _gather(
-        self, question: Question, round_: Round, statements: dict[str, Stated]
-    ) -> dict[str, torch.Tensor | None]:
-        """Return the sound answers' sums by site, and count them in ``statements``."""
+    def _gather(self, question: Question, round_: Round) -> dict[str, torch.Tensor | None]:
+        """Return the sound answers' sums by site, and count them in the statements."""
         rounds, limit = len(self._plan.rounds), answer_limit(round_.stage)
         run = question.request.digest()
         asking = Asking(question.pack(), self.sites, limit, run, round_.number, rounds)
@@ -111,13 +112,15 @@ class Loop:
             except MedprivError as error:
                 faults.append(f"{source}: {str(error).rstrip('.')}.")
                 continue
-            sums[site], sources[site], earlier = values, source, statements.get(site)
-            sent = len(content) + ((earlier and earlier.bytes_sent) or 0)
-            count = (
-                (values is not None) + ((earlier and earlier.rounds) or 0) if rounds > 1 else None
+            sums[site], sources[site] = values, source
+            size, count = len(content), int(values is not None)
+            if earlier := self._statements.get(site):
+                size, count = size + (earlier.bytes_sent or 0), count + (earlier.rounds or 0)
+            self._statements[site] = replace(
+                answer.statement or self._statements[site],
+                bytes_sent=size,
+                rounds=count if rounds > 1 else None,
             )
-            latest = answer.statement or statements[site]
-            statements[site] = replace(latest, bytes_sent=sent, rounds=count)
         if faults:
             self.link.reject(faults)
         self._require_enough(sums, round_)
@@ -125,9 +128,7 @@ class Loop:
 
     def _require_enough(self, answered: Collection[str], round_: Round) -> None:
         request = self._plan.request
-        if request.parties and (
-            missing := ", ".join(sorted({*request.parties.sites} - {*answered}))
-        ):
+        if request.parties and (missing := ", ".join(sorted({*self.sites} - {*answered}))):
             raise MedprivError(
                 f"The secure sum cannot be opened without {missing}. Run the study again when "
                 f"every site can answer; that costs nothing more. Asking again without {missing} "
@@ -142,13 +143,12 @@ class Loop:
                 "the study again to go on."
             )
 
-    def _open(
-        self, round_: Round, sums: Mapping[str, torch.Tensor | None], sizes: Mapping[str, int]
-    ) -> NoisySum | None:
+    def _open(self, round_: Round, sums: Mapping[str, torch.Tensor | None]) -> NoisySum | None:
         plan, stage, trust = self._plan, round_.stage, self._plan.request.trust
         given = {site: values for site, values in sums.items() if values is not None}
         if not given or (trust == "secure_sum" and len(given) < len(sums)):
             return None
+        sizes = {site: self._statements[site].patients for site in given}
 
         def of(total: torch.Tensor, *sites: str) -> NoisySum:
             count = stage.rate * sum(stage.contributors(sizes[site]) for site in sites)
@@ -157,7 +157,7 @@ class Loop:
         if trust == "secure_sum":
             return of(open_sum(given.values(), stage.radius).float(), *given)
         if trust == "aggregator":
-            return of(self._add_noise(round_, given, max(sizes[site] for site in given)), *given)
+            return of(self._add_noise(round_, given, max(sizes.values())), *given)
         total = of(torch.stack([*given.values()]).sum(0), *given)
         return replace(total, by_site={site: of(own, site) for site, own in given.items()})
 
@@ -167,6 +167,7 @@ class Loop:
         first = account.ledger.declared(account.run.id)
         if first and len(plan.rounds) == 1 and not first.purpose.endswith(names):
             raise MedprivError(f"The noise was already added, in the {first.purpose}. Give those.")
+        plan.charge_missed(account, round_)
         bound = SiteSums(**vars(plan.bound(round_.stage, most)))
         sums, noise = (each[None] for each in raw.values()), Gaussian(Randomness())
         terms = round_.stage.shape, bound, noise, round_.event, account
@@ -175,23 +176,18 @@ class Loop:
             raise MedprivError(f"The noisy sum of round {round_.number} is no longer kept.")
         return noisy
 
-    def _resume(self) -> tuple[_Saved, Tensors, Tensors]:
+    def _resume(self) -> tuple[_Saved, Tensors, Tensors, Tensors]:
         if not self.checkpoint.exists():
-            return _Saved(), {}, {}
+            return _Saved(), {}, {}, {}
         try:
             message = unpack(self.checkpoint.read_bytes())
-            saved, setup = message.read("rounds", _Saved), below("setup", message.tensors)
+            saved, tensors = message.read("rounds", _Saved), message.tensors
         except MedprivError as error:
             raise MedprivError(f"{self.checkpoint}: {error}, or restore it.") from error
-        return (
-            saved,
-            {n: t for n, t in message.tensors.items() if not n.startswith("setup/")},
-            setup,
-        )
+        # The first releases saved no stage, and nothing but the state.
+        state = below("state", tensors) if saved.stage else tensors
+        return saved, state, below("setup", tensors), below("sent", tensors)
 
-    def _save(self, saved: _Saved, state: Tensors, setup: Tensors) -> None:
-        """A single round is merged anew each time, so that a late answer can still be added."""
-        if len(self._plan.rounds) > 1:
-            write_atomically(
-                self.checkpoint, pack("rounds", saved, state | prefixed("setup", setup))
-            )
+    def _save(self, done: int, stage: str, holders: Collection[str], **groups: Tensors) -> None:
+        saved = _Saved(done=done, statements=self._statements, stage=stage, holders=sorted(holders))
+        write_atomically(self.checkpoint, pack("rounds", saved, prefixed(**groups)))

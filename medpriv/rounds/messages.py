@@ -54,7 +54,7 @@ class Question:
     round: int = 1
     #: What the stage needs throughout. It is left out once every site has it.
     setup: Tensors = field(default_factory=dict)
-    #: Empty if the plan has one round, for then the request itself says what is asked.
+    #: Empty if the request says all.
     setup_sha256: str = ""
     sent: Tensors = field(default_factory=dict)
     wants_statement: bool = True
@@ -69,8 +69,7 @@ class Question:
     def pack(self) -> bytes:
         own = {name: getattr(self, name) for name in _Heading.model_fields}
         own |= {"method": self.method.name, "request": self.request.model_dump(mode="json")}
-        tensors = prefixed("setup", self.setup) | prefixed("sent", self.sent)
-        return pack(QUESTION, _Heading(**own), tensors)
+        return pack(QUESTION, _Heading(**own), prefixed(setup=self.setup, sent=self.sent))
 
     @classmethod
     def read(cls, message: Message, find: Callable[[str], Method] = find_method) -> Self:
@@ -101,7 +100,7 @@ class Answer(Spec):
 
     def pack(self, sums: torch.Tensor | None, *, compress: bool = False) -> bytes:
         """There are no ``sums`` if the round was paid for but its values are lost."""
-        if sums is None or not compress or not sums.is_floating_point():
+        if sums is None or not compress:
             return pack(ANSWERS[0], self, {} if sums is None else {"sums": sums})
         scale = float(sums.abs().max()) / 127 or 1.0
         return self.model_copy(update={"scale": scale}).pack((sums / scale).round().to(torch.int8))
@@ -127,7 +126,8 @@ class Answer(Spec):
 
 
 def answer_bytes(request: Request, stage: Stage) -> int:
-    return (8 if request.parties else 1 if stage.compress else 4) * math.prod(stage.shape)
+    each = {"site": 1 if stage.compress else 4, "secure_sum": 8, "aggregator": 4}
+    return each[request.trust] * math.prod(stage.shape)
 
 
 def answer_limit(stage: Stage) -> int:
@@ -158,8 +158,8 @@ def weights_for(network: torch.nn.Module, tensors: Tensors) -> Tensors:
     return {name: take(tensors, name, own.shape) for name, own in network.state_dict().items()}
 
 
-def prefixed(group: str, tensors: Tensors) -> Tensors:
-    return {f"{group}/{name}": values for name, values in tensors.items()}
+def prefixed(**groups: Tensors) -> Tensors:
+    return {f"{group}/{name}": t for group, own in groups.items() for name, t in own.items()}
 
 
 def below(group: str, tensors: Tensors, gap: str = "/") -> Tensors:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module, util
 from pathlib import Path
@@ -10,7 +10,7 @@ from pkgutil import iter_modules, resolve_name
 from typing import TYPE_CHECKING, Any, Self
 
 from medpriv.support.errors import MedprivError
-from medpriv.support.spec import Spec
+from medpriv.support.spec import Spec, digest
 
 if TYPE_CHECKING:
     from medpriv.study.config import StudyConfig
@@ -52,20 +52,26 @@ class MethodConfig(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """One way to learn from patients. Its folder's ``__init__.py`` holds it as ``METHOD``."""
+    """One way to learn from patients. Its folder's ``__init__.py`` holds it as ``METHOD``.
+
+    Whatever its parts compute, a site clips each contribution, and charges and noises the sum.
+    examples/mean_volume is a whole method.
+    """
 
     name: str
-    #: The folder's module, ``__name__``.
-    package: str
-    #: Its classes as ``module:Class``, which are loaded on first use. It has a ``request``, a
-    #: ``site`` and a ``coordinator``, and may have a ``forecast``, a ``later`` run and an
-    #: ``audit``.
-    parts: Mapping[str, str]
-    #: What a ledger calls its runs. Ledgers store it, so it must never change.
-    purpose: str
+    #: It has a ``request``, a ``site`` and a ``coordinator``, and may have a ``forecast``, a
+    #: ``later`` run, an ``audit`` and a ``deal``. Each is given itself, or as ``module:Name``,
+    #: which is loaded from ``package`` on first use.
+    parts: Mapping[str, Any]
+    package: str = ""
+    #: What a ledger calls its runs, if not by its name. It must never change.
+    purpose: str = ""
     #: For the report: how the release was made, and what each site sent.
-    how: str
-    sent: str
+    how: str = (
+        "Each patient's contribution was capped, the contributions were added up, and noise was "
+        "added. Everything here was made from the noisy sums."
+    )
+    sent: str = "One sum of its patients' contributions in each round."
     config: type[MethodConfig] = MethodConfig
     #: The rows of a manifest that it reads.
     split: str = "train"
@@ -87,14 +93,18 @@ class Method:
     first_kind: str = ""
 
     def load(self, part: str, default: Any = None) -> Any:
-        return resolve_name(f"{self.package}.{self.parts[part]}") if part in self.parts else default
+        found = self.parts.get(part, default)
+        return resolve_name(f"{self.package}.{found}") if isinstance(found, str) else found
+
+    def settings_in(self, own: MethodConfig) -> dict[str, Any]:
+        """Return the config's settings that the request has under the same name."""
+        return {name: value for name, value in own if name in self.load("request").model_fields}
 
 
 @cache
 def methods() -> dict[str, Method]:
     """Return the built-in methods, and those that were registered."""
-    found = iter_modules(import_module("medpriv.methods").__path__, "medpriv.methods.")
-    return {(method := import_module(each.name).METHOD).name: method for each in found}
+    return {name: import_module(f"medpriv.methods.{name}").METHOD for name in _built_in()}
 
 
 def find_method(name: str) -> Method:
@@ -103,15 +113,35 @@ def find_method(name: str) -> Method:
     return methods()[name]
 
 
-def register_methods(folders: Iterable[Path]) -> None:
-    """Run each folder's ``__init__.py``. Only a party's own config names these, never a request."""
+def register_methods(folders: Iterable[Path]) -> list[str]:
+    """Run each folder's ``__init__.py``, and return the names of their methods.
+
+    Only a party's own config or script names these folders, never a request.
+    """
+    names: list[str] = []
     for folder in folders:
-        if not (file := folder / "__init__.py").is_file():
-            raise MedprivError(f"plugins: {folder} is not a method's folder, with an __init__.py.")
-        if (name := f"medpriv_method_{folder.name}") not in sys.modules:
-            spec: Any = util.spec_from_file_location(name, file)
-            sys.modules[name] = util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
-        method = sys.modules[name].METHOD
-        if methods().setdefault(method.name, method) is not method:
+        method = _plugin_in(folder.resolve())
+        if method.name in names or method.name in _built_in():
             raise MedprivError(f"plugins: there is a method named {method.name} already.")
+        methods()[method.name] = method
+        names.append(method.name)
+    return names
+
+
+def _built_in() -> list[str]:
+    return [each.name for each in iter_modules(import_module("medpriv.methods").__path__)]
+
+
+@cache
+def _plugin_in(folder: Path) -> Method:
+    """Folders in other places may have the same name, so the module is named by the whole path."""
+    if not (file := folder / "__init__.py").is_file():
+        raise MedprivError(f"plugins: {folder} is not a method's folder, with an __init__.py.")
+    spec: Any = util.spec_from_file_location(f"medpriv_plugin_{digest(str(folder))[:12]}", file)
+    sys.modules[spec.name] = module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not isinstance(method := getattr(module, "METHOD", None), Method):
+        raise MedprivError(f"{file}: it must set METHOD to a Method.")
+    if missing := {"request", "site", "coordinator"} - method.parts.keys():
+        raise MedprivError(f"{file}: METHOD.parts has no {min(missing)}.")
+    return replace(method, package=spec.name)

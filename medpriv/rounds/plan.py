@@ -1,7 +1,7 @@
 """A request, and the rounds and noise that follow from it. All of it is public."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from medpriv.features.settings import FeatureSpec
 from medpriv.models.settings import NetworkSpec, TrainingSpec
+from medpriv.privacy.account import Account
 from medpriv.privacy.accounting import calibrate
 from medpriv.privacy.budget import FixedPlan, SharedPlan
 from medpriv.privacy.events import Event, merge_repeats
@@ -25,13 +26,18 @@ from medpriv.volumes.scans import Task
 
 @dataclass(frozen=True)
 class Stage:
-    """Rounds in which the same kind of contribution is asked for."""
+    """Rounds in which the same kind of contribution is asked for.
+
+    ``Stage("mean", (1, 3))`` asks every patient once for three numbers, of length at most 1.
+    ``Stage("fit", (1, 50), noise=(1,) * 20, rate=0.5)`` asks about half of them in each of 20.
+    """
 
     name: str
     #: How many sums a round has, and how many numbers each.
-    shape: tuple[int, int]
+    shape: tuple[int, int] = (1, 1)
     #: Each round's noise, relative to all others in the plan.
     noise: tuple[float, ...] = (1.0,)
+    #: The site clips each of a contribution's rows to this length.
     radius: float = 1.0
     normalise: bool = False
     nonnegative: bool = False
@@ -39,12 +45,14 @@ class Stage:
     groups: int | None = None
     #: Each patient's chance to be in a round.
     rate: float = 1.0
-    #: Send a byte a number. The rounding comes after the noise, and so costs no privacy.
+    #: Under ``trust: site``, send a byte a number. Rounding after the noise costs no privacy.
     compress: bool = False
 
     def __post_init__(self) -> None:
         if self.rate < 1 and (self.shape[0] > 1 or self.groups):
-            raise ValueError("one sample of patients can serve only one sum of single patients")
+            raise MedprivError(f"stage {self.name}: a sample serves one sum of single patients")
+        if not (self.noise and 0 < self.rate <= 1 and min(self.radius, *self.shape) > 0):
+            raise MedprivError(f"stage {self.name} has no round, or an impossible size or rate")
 
     @property
     def rounds(self) -> int:
@@ -91,6 +99,8 @@ class Request(Spec):
     """Names a budget and a method's settings. Each site works out the rounds and noise itself."""
 
     last_in_digest: ClassVar[tuple[str, ...]] = LAST_IN_DIGEST
+    #: Whether it has one round, and holds the hashes of all that is sent with it.
+    says_all: ClassVar[bool] = False
 
     #: Set under ``trust: secure_sum``.
     parties: Parties | None = None
@@ -110,7 +120,7 @@ class Request(Spec):
 
     def stages(self) -> list[Stage]:
         """Return what is asked. By default it is one number, once."""
-        return [Stage("sum", (1, 1))]
+        return [Stage("sum")]
 
     def networks(self) -> list[tuple[NetworkSpec, TrainingSpec | None, FeatureSpec | None]]:
         """Return each network that a site is to run, with its training and its features."""
@@ -141,7 +151,7 @@ class Plan:
     def __init__(self, request: Request, stages: list[Stage] | None = None) -> None:
         self.request, self.stages = request, stages or request.stages()
         if len({stage.name for stage in self.stages}) < len(self.stages):
-            raise ValueError("each stage needs a name of its own")
+            raise MedprivError("Each stage needs a name of its own.")
         if any(8 * math.prod(stage.shape) > MAX_ANSWER_BYTES for stage in self.stages):
             raise MedprivError("Its sums would be too large to store.")
 
@@ -158,7 +168,14 @@ class Plan:
 
     @cached_property
     def rounds(self) -> list[Round]:
-        return list(self._rounds())
+        rounds, after = list[Round](), 0
+        for stage in self.stages:
+            for step in range(stage.rounds):
+                planned: Any = self.budget.after(after)
+                event = replace(planned, count=stage.shape[0])
+                rounds.append(Round(len(rounds) + 1, stage, step, event, after))
+                after += event.count
+        return rounds
 
     def bound(self, stage: Stage, patients: int) -> Bound:
         """In a secure sum, a site's noise also covers the others, whose groups may be larger."""
@@ -172,11 +189,9 @@ class Plan:
         honest = parties.honest if (parties := self.request.parties) else 1
         return round_.event.noise_multiplier * whole / math.sqrt(honest)
 
-    def _rounds(self) -> Iterator[Round]:
-        after = 0
-        steps = ((stage, step) for stage in self.stages for step in range(stage.rounds))
-        for number, (stage, step) in enumerate(steps, 1):
-            event = self.budget.after(after)
-            assert event is not None
-            yield Round(number, stage, step, replace(event, count=stage.shape[0]), after)
-            after += stage.shape[0]
+    def charge_missed(self, account: Account, round_: Round) -> None:
+        """Charge the rounds that were missed before this one, so that each keeps its own noise."""
+        released = account.position().released
+        for missed in self.rounds[: round_.number - 1]:
+            if missed.after >= released:
+                account.charge(missed.event, secure=True)

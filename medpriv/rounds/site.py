@@ -3,11 +3,10 @@
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from medpriv.models.weights import tensor_bytes, tensors_sha256
 from medpriv.privacy.account import LedgerBinding
@@ -21,6 +20,7 @@ from medpriv.rounds.messages import Answer, Question, Tensors, as_planned
 from medpriv.rounds.plan import Plan, Round, Stage
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
+from medpriv.support.spec import digest
 
 if TYPE_CHECKING:
     from medpriv.site.data import SiteData
@@ -33,10 +33,10 @@ class SiteRun:
         self, first: Question, data: "SiteData", ledger: LedgerBinding, party: Party | None = None
     ) -> None:
         self.request, self.plan, self._party = first.request, Plan(first.request), party
-        purpose = first.method.purpose + THROUGH_AN_AGGREGATOR * (
-            self.request.trust == "aggregator"
-        )
-        self.account = ledger.account(self.request.digest(), self.plan.budget, purpose)
+        self.id, purpose = self.request.digest(), first.method.purpose or first.method.name
+        if self.request.trust == "aggregator":
+            purpose += THROUGH_AN_AGGREGATOR
+        self.account = ledger.account(self.id, self.plan.budget, purpose)
         # A run keeps the patients that it began with. One who has left is an empty record.
         people, self.patients = self.account.listed()
         if len(people) < len(ledger.patients):
@@ -45,21 +45,27 @@ class SiteRun:
         self.data, self.patients = data, self.patients or len(data.patients)
         self.half: SiteHalf[Any] = first.method.load("site")(self.request, data)
         self.randomness, self._prepared = Randomness(), tuple[str, ...]()
+        self._cache, self._setups = data.cache / self.id[:16], data.folder / "setups"
         # The site's own folder remembers too, in case the ledger and the home are both restored.
-        self._answered = data.folder / "answered" / self.request.digest()[:32]
+        self._answered = data.folder / "answered" / self.id[:32]
         if self._answered.exists():
             self.account.require_at_least(int(self._answered.read_text() or 1))
+        if first.method.split == "train":  # The first releases kept a file for each round.
+            self.account.require_at_least(len([*data.folder.glob("updates/[!.]*")]))
 
     def check(self, question: Question) -> Round:
         """Refuse a question that cannot be answered. Nothing is spent."""
         if question.round > len(self.plan.rounds):
             raise MedprivError(f"its plan has no round {question.round}")
+        if not (question.setup_sha256 or self.request.says_all):
+            raise MedprivError("it does not name its stage's setup")
         round_ = self.plan.rounds[question.round - 1]
         if isinstance(noise := self._noise(question), MaskedShare):
             for each in self.plan.budget.events:
                 noise.share.deviation(each.noise_multiplier)
-        if self._prepared != self._preparation(question) and not self.is_paid(question):
-            self.half.check(round_.stage, self._setup(question))
+        is_prepared = self._prepared == (round_.stage.name, question.setup_sha256)
+        if not (is_prepared or self.is_paid(question)):
+            self.half.check(round_.stage, self._setup(question, round_.stage))
         return round_
 
     def is_paid(self, question: Question) -> bool:
@@ -79,29 +85,31 @@ class SiteRun:
         )
         write_atomically(self._answered, str(account.position().released))
         if question.round == len(self.plan.rounds):
-            for folder in (self._cache, self.data.folder / "setups"):
+            for folder in (self._cache, self._setups):
                 shutil.rmtree(folder, ignore_errors=True)
+        elif question.setup:
+            write_atomically(self._setups / digest(round_.stage.name), tensor_bytes(question.setup))
         stated = as_planned(account.statement(self.patients)) if question.wants_statement else None
-        whose = {"request": self.request.digest(), "site": self.data.name, "statement": stated}
+        whose = {"request": self.id, "site": self.data.name, "statement": stated}
         answer = Answer(**whose, round=question.round, asked=question.asked)
-        return answer.pack(sums, compress=round_.stage.compress)
+        # Rounding a sum that has no noise yet would let one patient move it further.
+        return answer.pack(sums, compress=round_.stage.compress and self.request.trust == "site")
 
     def _contributions(self, question: Question, round_: Round) -> Iterator[torch.Tensor]:
         """Nothing runs until these are read, so a stored answer opens no scan."""
         stage, count = round_.stage, 0
-        if self._prepared != (preparation := self._preparation(question)):
-            self.half.prepare(stage, self._setup(question, keep=stage.rounds > 1), self._cache)
-            self._prepared = preparation
+        if self._prepared != (stage.name, question.setup_sha256):
+            self._prepared = ()
+            self._cache.mkdir(parents=True, exist_ok=True)
+            self.half.prepare(stage, self._setup(question, stage), self._cache)
+            self._prepared = stage.name, question.setup_sha256
         lot = self._draw(stage)
-        for contribution in self.half.contribute(stage, question.sent, lot):
-            stack = contribution[None] if contribution.ndim == 2 else contribution
-            if (count := count + len(stack)) > (stage.groups or len(lot)):
+        for given in map(torch.as_tensor, self.half.contribute(stage, question.sent, lot)):
+            stack = given.view(*[1] * (3 - given.ndim), *given.shape)
+            if (count := count + len(stack)) > stage.contributors(len(lot)):
                 raise MedprivError("the method gave more contributions than its plan allows")
             yield stack
-        # Rounds that this site missed stay charged, so that each has its planned noise.
-        for missed in self.plan.rounds[: question.round - 1]:
-            if self.account.position().released == missed.after:
-                self.account.charge(missed.event, secure=True)
+        self.plan.charge_missed(self.account, round_)
 
     def _draw(self, stage: Stage) -> list[Drawn]:
         patients = list(self.data.patients.items())
@@ -115,28 +123,17 @@ class SiteRun:
         if not (parties := self.request.parties):
             return Gaussian(self.randomness)
         assert self._party is not None
-        party, content = self._party, [str(question.round), question.asked] * bool(question.asked)
-        label = " ".join([party.roster.digest(parties.sites), self.request.digest(), *content])
+        party, label = self._party, f"{self._party.roster.digest(parties.sites)} {self.id}"
+        if question.asked or question.round > 1:
+            label += f" {question.round} {question.asked}"
         share = Share(party.name, parties.honest, party.secrets_with(parties.sites), label)
         return MaskedShare(self.randomness, share)
 
-    def _setup(self, question: Question, *, keep: bool = False) -> Tensors:
+    def _setup(self, question: Question, stage: Stage) -> Tensors:
         """Return the stage's setup, from this question or from an earlier one."""
-        if not (expected := question.setup_sha256):
-            if len(self.plan.rounds) > 1:  # Two rounds would share a mask.
-                raise MedprivError("it does not name its stage's setup")
-            return question.setup
-        kept = self.data.folder / "setups" / f"{self.plan.rounds[question.round - 1].stage.name}.st"
-        setup = question.setup or (load_file(kept) if kept.exists() else {})
-        if tensors_sha256(setup) != expected:
+        setup, kept = question.setup, self._setups / digest(stage.name)
+        if not setup and kept.exists():
+            setup = load(kept.read_bytes())
+        if question.setup_sha256 not in ("", tensors_sha256(setup)):
             raise MedprivError("this site lacks the setup that came with its stage's first round")
-        if keep and question.setup:
-            write_atomically(kept, tensor_bytes(setup))
         return setup
-
-    def _preparation(self, question: Question) -> tuple[str, ...]:
-        return self.plan.rounds[question.round - 1].stage.name, question.setup_sha256
-
-    @property
-    def _cache(self) -> Path:
-        return self.data.cache / self.request.digest()[:16]

@@ -1,7 +1,6 @@
 """A site's own config. Reading it needs no PyTorch."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -21,7 +20,7 @@ class Policy(Spec):
     #: Whether the built-in limits on sizes apply as well.
     fixed_limits: ClassVar[bool] = True
 
-    #: By default, those whose records say so.
+    #: By default, the site's own plugins and the methods whose records say so.
     methods: Names | None = None
     #: Allow ``trust: aggregator``, in which votes leave without noise.
     raw_sums: bool = False
@@ -46,9 +45,9 @@ class Policy(Spec):
     max_disk_gigabytes: Positive = 100.0
 
     @property
-    def allowed_methods(self) -> Sequence[str]:
+    def allowed_methods(self) -> list[str]:
         usual = [name for name, method in methods().items() if method.is_allowed_by_default]
-        return usual if self.methods is None else self.methods
+        return usual if self.methods is None else list(self.methods)
 
     @property
     def max_bytes(self) -> int:
@@ -110,15 +109,16 @@ class SiteConfig(Identities):
         """Relative paths start at the file's folder, so that every command finds one ledger."""
         config = cls.checked(read_yaml(path), f"{path}: not a valid site config")
         home = path.resolve().parent
-        register_methods(home / folder for folder in config.plugins)
-        if unknown := {*config.policy.allowed_methods} - methods().keys():
+        plugins = register_methods(home / folder for folder in config.plugins)
+        allowed = config.policy.allowed_methods + plugins * (config.policy.methods is None)
+        if unknown := {*allowed} - methods().keys():
             raise MedprivError(f"{path}: policy.methods names {min(unknown)}, which is no method.")
         paths = config.model_dump(
             include={"cases", "folder", "ledger", "roster", "teachers", "scratch"}
         )
         places = {key: home / place for key, place in paths.items() if place}
         names = (str(home / n) if (home / n).is_dir() else n for n in config.policy.backbones)
-        policy = config.policy.model_copy(update={"backbones": tuple(names)})
+        policy = config.policy.model_copy(update={"backbones": tuple(names), "methods": allowed})
         return config.model_copy(update={**places, "policy": policy})
 
 

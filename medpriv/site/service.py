@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from medpriv.features.backbone import find_backbone
-from medpriv.models.cost import Cost, ScanSizes, SiteSizes, preparing
+from medpriv.models.cost import ScanSizes, SiteSizes, preparing
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.tables import Cap
@@ -19,6 +19,7 @@ from medpriv.protocol.roster import Party
 from medpriv.rounds.halves import cost_at_site
 from medpriv.rounds.messages import Question
 from medpriv.rounds.plan import Plan
+from medpriv.rounds.site import SiteRun
 from medpriv.site.config import LargestScan, SiteConfig
 from medpriv.site.data import SiteData
 from medpriv.site.policy import check_cost
@@ -87,33 +88,32 @@ class SiteService(Site):
             )
         return binding
 
-    def respond_on_time(self, content: bytes, started: float | None = None) -> bytes:
+    def respond_on_time(self, content: bytes) -> bytes:
         """Answer or refuse at a time that follows from public numbers and the config alone."""
-        started, allowed = started or time.monotonic(), self.config.round_seconds or _LEAST_SECONDS
+        started, allowed = time.monotonic(), self.config.round_seconds or _LEAST_SECONDS
         try:
             run = self.admit(question := self.read(content))
             allowed = self.config.round_seconds or self._seconds_for(question, run.plan)
-            with run.data.workers:
-                return self.answer(question, run)
+            return self.answer(question, run)
         finally:
             if (taken := time.monotonic() - started) > allowed:
                 logging.getLogger("medpriv").warning(_SLOW_ROUND, taken, allowed)
             time.sleep(-taken % allowed)
 
-    def respond(self, content: bytes) -> bytes:
-        run = self.admit(question := self.read(content))
+    def answer(self, question: Question, run: SiteRun) -> bytes:
         with run.data.workers:
-            return self.answer(question, run)
+            return super().answer(question, run)
 
     def _seconds_for(self, question: Question, plan: Plan) -> float:
         """Allow for a lot with every patient, whose scans are all as large as was declared."""
         round_ = plan.rounds[min(question.round, len(plan.rounds)) - 1]
         half, stage = question.method.load("site"), replace(round_.stage, rate=1.0)
-        once, each = half.cost(question.request, stage, self._declared)
-        first = preparing(self._declared.scans, question.request.task).times(
-            self._declared.scans.count
-        )
-        whole = each + (Cost() if round_.step else once) + (first if round_.number == 1 else Cost())
+        once, whole = half.cost(question.request, stage, self._declared)
+        if not round_.step:
+            whole += once
+        if round_.number == 1:  # The site checks its files.
+            scans = self._declared.scans
+            whole += preparing(scans, question.request.task).times(scans.count)
         return max(_LEAST_SECONDS, _TIME_MARGIN * whole.seconds)
 
     def _open(self, question: Question) -> tuple[SiteData, LedgerBinding]:

@@ -29,7 +29,8 @@ class Federated(RoundsCoordinator[FederatedRequest]):
         return [*self.maker.pretraining_stage(), stage, *self.maker.choice_stage()]
 
     def pins(self) -> dict[str, str]:
-        return {"federated": self.recipe.own.federated.digest(), **self.maker.training_pin()}
+        own = {"federated": self.recipe.own.federated.digest()}
+        return own | self.maker.training_pin() | super().pins()
 
     def begin(self, stage: Stage, state: Tensors) -> tuple[Tensors, Tensors]:
         network = self.maker.new_model().network

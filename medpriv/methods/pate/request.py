@@ -47,6 +47,8 @@ class Original(Spec):
 class VoteRequest(Request):
     """Asks a site to vote on public scans."""
 
+    says_all = True
+
     teachers: TeacherSpec
     codec: CodecSpec
     codec_sha256: str

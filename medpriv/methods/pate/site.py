@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medpriv.methods.pate.deal import load_or_deal
+from medpriv.methods.pate.deal import Hand, load_or_deal
 from medpriv.methods.pate.outside import outside_teachers
 from medpriv.methods.pate.request import VoteRequest, voted_shape
 from medpriv.methods.pate.teachers import Teacher, Voting
@@ -21,6 +21,7 @@ from medpriv.privacy.randomness import Randomness
 from medpriv.rounds.halves import Drawn, SiteHalf
 from medpriv.rounds.messages import Tensors
 from medpriv.rounds.plan import Stage
+from medpriv.site.data import SiteData
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
 from medpriv.support.spec import digest
@@ -80,9 +81,8 @@ class PateSite(SiteHalf[VoteRequest]):
     def contribute(self, stage: Stage, sent: Tensors, lot: list[Drawn]) -> Iterator[torch.Tensor]:
         """A teacher without patients votes zero."""
         voters = [teacher for teacher in self._voters if teacher.cases]
-        votes = self.data.workers.map(
-            methodcaller("vote", self._scans, self._codec, stage.shape), voters
-        )
+        vote = methodcaller("vote", self._scans, self._codec, stage.shape)
+        votes = self.data.workers.map(vote, voters)
         return map(torch.from_numpy, self.data.counting(votes, len(voters), "Votes"))
 
     def _teachers(self, cache: Path) -> Sequence[Voting]:
@@ -94,7 +94,7 @@ class PateSite(SiteHalf[VoteRequest]):
         count = request.teachers.count(len(patients))
         places, device = (data.folder / "teachers", cache), (data.accelerator, data.precision)
         start, teachers = self._start_file(cache) if request.start_sha256 else None, []
-        for hand in load_or_deal(data.folder / "deal.json", patients, count, Randomness()):
+        for hand in hands_at(data, count):
             cases = tuple(case for patient in hand.patients for case in patients[patient])
             teachers.append(
                 Teacher(request.task, cases, request.teachers, hand.seed, *places, *device, start)
@@ -103,3 +103,7 @@ class PateSite(SiteHalf[VoteRequest]):
 
     def _start_file(self, cache: Path) -> Path:
         return cache / digest(self.request.start_sha256)
+
+
+def hands_at(data: SiteData, teachers: int) -> list[Hand]:
+    return load_or_deal(data.folder / "deal.json", data.patients, teachers, Randomness())

@@ -7,6 +7,8 @@ from medpriv.rounds.plan import Request, Stage
 class ProbeRequest(Request):
     """Asks a site for the sum of the directions in which its patients' lesions lie."""
 
+    says_all = True
+
     features: FeatureSpec
 
     def stages(self) -> list[Stage]:

@@ -38,4 +38,4 @@ class ProbeSite(SiteHalf[ProbeRequest]):
         for patient in self.data.counting(lot, len(lot)):
             rows = self._features.vote((prepare_case(case, task) for case in patient.cases), task)
             # The classes that a patient has share the vote's length.
-            yield functional.normalize(rows.flatten(), dim=0)[None]
+            yield functional.normalize(rows.flatten(), dim=0)

@@ -48,6 +48,8 @@ class Candidate(Spec):
 class ValidationRequest(Request):
     """Asks the named sites to score models on their validation patients."""
 
+    says_all = True
+
     sites: tuple[str, ...]
     candidates: tuple[Candidate, ...] = Field(min_length=1, max_length=MOST_MODELS)
 

@@ -16,7 +16,6 @@ from medpriv.support.devices import pick_device
 from medpriv.support.errors import MedprivError
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.manifest import Case
-from medpriv.volumes.scans import read_image
 
 
 class ValidationSite(SiteHalf[ValidationRequest]):
@@ -44,16 +43,14 @@ class ValidationSite(SiteHalf[ValidationRequest]):
     def contribute(self, stage: Stage, sent: Tensors, lot: list[Drawn]) -> Iterator[torch.Tensor]:
         for patient in self.data.counting(lot, len(lot), "Validation"):
             scores = torch.tensor([self.scores(model, patient.cases) for model in self._models])
-            yield ((scores.flatten() - 0.5) * self.request.vote_scale)[None]
+            yield (scores.flatten() - 0.5) * self.request.vote_scale
 
     def scores(self, model: Segmenter, cases: Sequence[Case]) -> list[float]:
         """Return one patient's Dice by class. A class that neither mask holds gets their mean."""
-        task = self.request.task
 
         def masks(case: Case) -> tuple[str, Array, Array]:
-            assert case.mask is not None
-            values, grid = read_image(case.images, len(task.channels))
-            return "", model.segment(values, grid), task.read_mask(case.mask, grid)
+            values, labels, grid = self.read(case)
+            return "", model.segment(values, grid), labels
 
-        (by_class,) = overlaps_by_patient(map(masks, cases), task).values()
+        (by_class,) = overlaps_by_patient(map(masks, cases), self.request.task).values()
         return [overlap.dice if overlap.sizes else mean_dice(by_class) for overlap in by_class]
