@@ -216,7 +216,9 @@ class Account:
                     tables.enter(start, [each for history in owing for each in history.patients])
                 tables.enter(self.run, binding.patients)
             register.read([path], afresh=True)
-            binding.adopt()
+            # Who is public was in no neighbour's run, whose statement they would otherwise block.
+            is_exposure = isinstance(self.run.budget, Exposure)
+            (replace(binding, whole_folder=False) if is_exposure else binding).adopt()
         self._is_entered = True
 
     def stored_answer(self, released: int) -> Answer | None:
