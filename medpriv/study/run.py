@@ -18,7 +18,7 @@ from medpriv.report.wording import POOLED
 from medpriv.study.config_file import dump_config
 from medpriv.study.inheritance import note_products
 from medpriv.study.preview import Preview, pins_of, preview
-from medpriv.study.run_folder import RunFolder
+from medpriv.study.run_folder import RunFolder, began_early
 from medpriv.study.scores import write_scores
 from medpriv.study.setups import Setup
 from medpriv.study.wiring import Wiring
@@ -82,6 +82,8 @@ def run_setup(
         ledger_ids = {name: ledger.open().id for name, ledger in ledgers.items()}
         write_atomically(folder.private / "config.yaml", dump_config(config))
         folder.start(pins, ledger_ids)
+        for ledger in wiring.private_ledgers() if began_early(folder.private) else ():
+            ledger.adopt()  # If it has spent all, no charge will list its patients.
         for exposure in wiring.exposures():
             exposure.reserve()
         product, statement = coordinator.run()
