@@ -64,7 +64,7 @@ class SiteRun:
             for each in self.plan.budget.events:
                 noise.share.deviation(each.noise_multiplier)
         is_prepared = self._prepared == (round_.stage.name, question.setup_sha256)
-        if not (is_prepared or self.is_paid(question)):
+        if not is_prepared and (question.setup or not self.is_paid(question)):
             self.half.check(round_.stage, self._setup(question, round_.stage))
         return round_
 

@@ -57,4 +57,4 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
 #: The keys that come last in a request's digest, which names its run in the sites' ledgers.
 LAST_IN_DIGEST = ("epsilon", "delta", "trust", "start_sha256", "originals")
 #: Keys that follow from the others, and that a digest leaves out.
-IMPLIED = {"FederatedRequest": ("trust",)}
+IMPLIED = {"FederatedRequest": ("trust",), "Inherited": ("studies",)}

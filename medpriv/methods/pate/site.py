@@ -27,7 +27,7 @@ from medpriv.support.files import write_atomically
 from medpriv.support.spec import digest
 from medpriv.volumes.store import StoredScan, stored_bytes
 
-_MOST_CELLS = 2**24
+_MOST_CELLS, _DEAL = 2**24, "deal.json"
 
 
 class PateSite(SiteHalf[VoteRequest]):
@@ -63,9 +63,11 @@ class PateSite(SiteHalf[VoteRequest]):
         if math.prod(getattr(request.codec, "grid", ())) * len(request.task.classes) > _MOST_CELLS:
             raise MedprivError("its codes are too large")
         self._codec, self._start = request.codec_in(setup), request.start_in(setup)
-        own = self._teachers(Path()) if request.originals else ()
-        # Open every public scan, and every mask of the site's own teachers.
-        deque(chain(request.images_in(setup), *(teacher.predict(()) for teacher in own)), 0)
+        deque(request.images_in(setup), 0)
+        if request.originals:
+            deque(chain(*(teacher.predict(()) for teacher in self._teachers(Path()))), 0)
+        elif (self.data.folder / _DEAL).exists():  # The first ledgers do not list their patients.
+            hands_at(self.data, request.teachers.count(len(self.data.patients)))
 
     def prepare(self, stage: Stage, setup: Tensors, cache: Path) -> None:
         self._scans = [StoredScan.create(cache, image) for image in self.request.images_in(setup)]
@@ -106,4 +108,4 @@ class PateSite(SiteHalf[VoteRequest]):
 
 
 def hands_at(data: SiteData, teachers: int) -> list[Hand]:
-    return load_or_deal(data.folder / "deal.json", data.patients, teachers, Randomness())
+    return load_or_deal(data.folder / _DEAL, data.patients, teachers, Randomness())
