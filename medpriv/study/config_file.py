@@ -1,5 +1,6 @@
 """Reading a config from YAML and command-line overrides, with errors that name the key."""
 
+import copy
 import difflib
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -63,6 +64,7 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Study
         is_text = key in (*_PATH_KEYS, "study.name", "study.purpose") and value != "null"
         is_yaml = isinstance(value, str) and not is_text
         _override(content, key, parse_yaml(value, f"--{key}") if is_yaml else value)
+    written = copy.deepcopy(content)
     for group in content.values():
         _adopt_network(group)
     try:
@@ -73,7 +75,7 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Study
         is_old = (path.name == "config.yaml" and began_early(path.parent)) or began_early(
             config.output / "private"
         )
-        return kind.stored(content) if is_old else config
+        return kind.stored(_with_defaults(written, kind)) if is_old else config
     except ValidationError as error:
         suggest = error.error_count() <= MOST_SHOWN  # Finding a close name takes a while.
         faults = [f"{path}: {_explain(fault, suggest=suggest)}" for fault in faults_of(error)]
