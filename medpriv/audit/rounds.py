@@ -47,7 +47,7 @@ class CanaryRequest(Request):
 
 @dataclass
 class CanarySite(SiteHalf[CanaryRequest]):
-    """A patient's one case is a number to push, and whether they are its canary.
+    """A patient's one case is a number and how hard they push it. An absent canary's push is zero.
 
     Without its canary, a group swings as far as the bound allows.
     """
@@ -60,13 +60,9 @@ class CanarySite(SiteHalf[CanaryRequest]):
         hands = [own for hand in self.hands if (own := [pushes[n] for n in hand if n in pushes])]
         rows, count = np.zeros((len(hands), stage.shape[1]), np.float32), stage.shape[1] // 2
         for row, hand in zip(rows, hands, strict=True):
-            for number, is_canary in hand:
-                if is_canary:
-                    row[number] += _STRENGTH**2
-                elif stage.nonnegative:
-                    row[count + number] += _STRENGTH
-                else:
-                    row[number] -= _STRENGTH
+            for number, push in hand:
+                is_turned = stage.nonnegative and push < 0  # It pushes a number of its own instead.
+                row[number + count * is_turned] += -push if is_turned else push
         yield torch.from_numpy(rows * stage.radius)[:, None].expand(-1, stage.shape[0], -1)
 
 
@@ -113,9 +109,9 @@ def rounds_trial(forecast: Forecast, present: torch.Tensor, folder: Path) -> Tri
     if deal := forecast.method.load("deal"):
         hands = [hand.patients for hand in deal(target, count)]
     for number, hand in enumerate(hands):
-        patients[hand[0]] = [(number, True)] if present[number] else []
+        patients[hand[0]] = [(number, _STRENGTH**2 * bool(present[number]))]
         if len(names) > count:
-            patients[hand[1]] = [(number, False)]
+            patients[hand[1]] = [(number, -_STRENGTH)]
     parts = {"request": CanaryRequest, "site": partial(CanarySite, hands=hands)}
     method = replace(forecast.method, parts=parts)
     for at, name in enumerate(sorted(keys, key=lambda name: name == TARGET)):

@@ -78,7 +78,8 @@ class Question:
                 request = message.read(message.kind, method.load("request"))
                 return cls(method, request, setup=message.tensors)
         heading = message.read(QUESTION, _Heading)
-        method = find(heading.method)
+        if not (method := find(heading.method)).by_rounds:
+            raise MedprivError(f"no site answers {method.name}, which runs on one machine")
         request = message._replace(body=heading.request).read(QUESTION, method.load("request"))
         tensors = {part: below(part, message.tensors) for part in ("setup", "sent")}
         own: dict[str, Any] = vars(heading) | tensors | {"method": method, "request": request}
@@ -115,8 +116,10 @@ class Answer(Spec):
             raise MedprivError("it answers another study's request")
         if (answer.round, answer.asked) != (question.round, question.asked):
             raise MedprivError("it answers another round")
-        stated = answer.statement
-        if question.wants_statement and not (stated and stated.epsilon >= request.epsilon):
+        own = answer.statement
+        # A cap may state a smaller epsilon, at its own larger delta.
+        covers = own and (own.epsilon >= request.epsilon or own.delta > request.delta)
+        if question.wants_statement and not covers:
             raise MedprivError("it declares less than the request costs")
         if not message.tensors:
             return answer, None

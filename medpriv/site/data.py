@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,12 +64,13 @@ class SiteData:
         stored = {}
         for name, cases in self.counting(self.patients.items(), len(self.patients)):
             content = digest([what, [case.fingerprint() for case in cases]])[:16]
-            folder = cache / patient_folder(name) / content
+            folder = cache / digest(name.casefold())[:16] / content
             if not (index := folder / "scans.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 scans = [scan for case in cases for scan in make(case, folder)]
                 write_atomically(index, _SCANS.dump_json(scans))
-            stored[name] = _SCANS.validate_json(index.read_bytes())
+            listed = _SCANS.validate_json(index.read_bytes())  # The folder may have been moved.
+            stored[name] = [replace(scan, stem=folder / scan.stem.name) for scan in listed]
         return stored
 
     def training_scans(
@@ -84,7 +85,3 @@ class SiteData:
             return [store_case(case, task, folder)]
 
         return self.cached(cache, "training", store)
-
-
-def patient_folder(name: str) -> str:
-    return digest(name.casefold())[:16]

@@ -19,7 +19,7 @@ def check_request(method: Method, request: Request, policy: Policy, party: Party
     """This is decided from the request alone, never from a patient."""
     if policy.fixed_limits and method.name not in policy.allowed_methods:
         raise MedprivError(f"policy.methods does not allow {method.name}")
-    if not method.by_rounds or request.trust in method.refused_trusts:
+    if request.trust in method.refused_trusts:
         raise MedprivError(f"no site answers {method.name} under trust: {request.trust}")
     tiny = request.epsilon < _LEAST_EPSILON or request.delta < _LEAST_DELTA
     if request.epsilon > policy.max_epsilon or (tiny and policy.fixed_limits):
