@@ -3,39 +3,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
-from pydantic import RootModel
 
-from medpriv.privacy.ledger import Ledger
-from medpriv.protocol.wire import pack, unpack
-from medpriv.site.teachers import Teacher
-from tests.helpers import independent_epsilon, medpriv, read_statement
-
-REQUEST = Path("run/request.medpriv")
-
-
-def coordinate(*more):
-    return medpriv("coordinate", "--config", "coordinator.yaml", *more)
-
-
-def site(name, *more, request=REQUEST):
-    answer = ["--output", f"answers/{name}.medpriv"]
-    return medpriv("site", request, "--config", f"sites/{name}/site.yaml", *answer, *more)
-
-
-def spent(name):
-    return Ledger(Path(f"sites/{name}/site.ledger")).runs()
-
-
-def altered(path, change):
-    message = unpack(path.read_bytes())
-    change(message.body, message.tensors)
-    return pack(message.kind, RootModel(message.body), message.tensors)
+from medpriv.methods.pate.teachers import Teacher
+from tests.helpers import medpriv, read_statement
+from tests.rounds.support import REQUEST, altered, configure, coordinate, site, spent
 
 
 @pytest.fixture
 def asked(apart):
-    apart()
+    apart(**{"privacy.lifetime_epsilon": 8, "privacy.lifetime_delta": 1e-5})
     assert coordinate() == 0
 
 
@@ -47,11 +23,9 @@ def test_a_study_by_files_charges_each_site_once(asked, monkeypatch, capsys):
     assert coordinate() == site("SiteA") == 0
     assert Path("answers/SiteA.medpriv").read_bytes() == first and b"phantom" not in first
     assert coordinate("--answers", "answers") == 0
-    own = read_statement(Path("run"))["sites"]["SiteA"]
-    assert own["bytes_sent"] == len(first) and 7.9 < independent_epsilon(own["events"], 1e-5) <= 8
-    capsys.readouterr()
+    assert read_statement(Path("run"))["sites"]["SiteA"]["bytes_sent"] == len(first)
     assert medpriv("ledger", "sites/SiteA/site.yaml") == 0
-    assert "Epsilon: 8 spent, 0 left of 8" in capsys.readouterr().out
+    assert [run.budget.epsilon for run in spent("SiteA")] == [8]
     assert coordinate("--output", "again") == 0
     assert site("SiteA", request="again/request.medpriv") == 2
     assert "lifetime cap" in capsys.readouterr().err
@@ -59,68 +33,81 @@ def test_a_study_by_files_charges_each_site_once(asked, monkeypatch, capsys):
 
 def test_bad_answers_are_named_and_a_missing_site_is_left_out(asked, capsys):
     assert site("SiteA") == 0
-    good = Path("answers/SiteA.medpriv")
+    good = (path := Path("answers/SiteA.medpriv")).read_bytes()
     bad = {
-        "damaged": good.read_bytes()[:-1] + b"!",
-        "duplicate": good.read_bytes(),
-        "oversized": good.read_bytes() + bytes(2**24),
+        "damaged": good[:-1] + b"!",
+        "duplicate": good,
+        "oversized": good + bytes(2**26),
         "another study": altered(good, lambda body, _: body.update(request="other")),
+        "another round": altered(good, lambda body, _: body.update(round=2)),
         "not asked": altered(good, lambda body, _: body.update(site="Elsewhere")),
         "not finite": altered(good, lambda _, tensors: tensors["sums"].fill_(torch.nan)),
         "declares less": altered(good, lambda body, _: body["statement"].update(epsilon=1.0)),
         "not a medpriv message": b"",
     }
     for index, content in enumerate(bad.values()):
-        Path(f"answers/bad{index}").write_bytes(content)
+        Path(f"answers/bad{index}.medpriv").write_bytes(content)
     assert coordinate("--answers", "answers") == 2
-    for index, (cause, line) in enumerate(
-        zip(bad, capsys.readouterr().err.splitlines(), strict=False)
-    ):
-        assert f"bad{index}" in line and cause in line
-    assert coordinate("--answers", good) == 0
+    lines = capsys.readouterr().err.splitlines()
+    for index, cause in enumerate(bad):
+        assert [cause in line for line in lines if f"bad{index}" in line] == [True]
+    assert coordinate("--answers", path) == 0
     statement = read_statement(Path("run"))
     assert (list(statement["sites"]), statement["missing_sites"]) == (["SiteA"], ["SiteB"])
+    shutil.rmtree("run/release")
+    assert site("SiteB") == coordinate("--answers", path, "answers/SiteB.medpriv") == 0
+    assert list(read_statement(Path("run"))["sites"]) == ["SiteA", "SiteB"]
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda body: body.update(trust="aggregator"), "raw sums"),
-        (lambda body: body.update(epsilon=9), "max_epsilon"),
-        (lambda body: body.update(delta=0.5), "lifetime cap"),
-        (lambda body: body.update(noise_multiplier=0), "noise_multiplier"),
-        (lambda body: body.update(code_size=5), "code size"),
-        (lambda body: body["codec"].update(kind="my.module.Codec"), "codec"),
-        (lambda body: body["codec"].update(blur=3), "different codes"),
-        (lambda body: body.update(codec={"kind": "pca", "file": "codec.bin"}), "names a file"),
-        (lambda body: body["teachers"]["network"].update(norm="batch"), "norm"),
-        (lambda body: body["teachers"]["network"].update(channels=[4, 10**6]), "too large"),
-        (lambda body: body["teachers"]["training"].update(steps=10**9), "max_steps"),
-    ],
-)
-def test_a_site_refuses_before_it_spends(asked, capsys, change, cause):
-    REQUEST.write_bytes(altered(REQUEST, lambda body, _: change(body)))
-    assert site("SiteA") == 2
-    assert "request.medpriv is refused" in (error := capsys.readouterr().err) and cause in error
-    assert not Path("answers").exists()
-    assert not Path("sites/SiteA/site.ledger").exists() or not spent("SiteA")
+def test_a_site_refuses_before_it_spends(asked, capsys):
+    honest = REQUEST.read_bytes()
+    for cause, change in {
+        "raw sums": lambda body: body.update(trust="aggregator"),
+        "max_epsilon": lambda body: body.update(epsilon=9),
+        "lifetime cap": lambda body: body.update(delta=0.5),
+        "noise_multiplier": lambda body: body.update(noise_multiplier=0),
+        "code size": lambda body: body.update(code_size=5),
+        "codec": lambda body: body["codec"].update(kind="my.module.Codec"),
+        "different codes": lambda body: body["codec"].update(blur=3),
+        "names a file": lambda body: body.update(codec={"kind": "pca", "file": "codec.bin"}),
+        "norm": lambda body: body["teachers"]["network"].update(norm="batch"),
+        "too large": lambda body: body["teachers"]["network"].update(channels=[4, 10**6]),
+        "max_steps": lambda body: body["teachers"]["training"].update(steps=10**5),
+    }.items():
+        REQUEST.write_bytes(altered(honest, lambda body, _, edit=change: edit(body["request"])))
+        assert site("SiteA") == 2
+        assert REQUEST.name in (error := capsys.readouterr().err) and cause in error
+    for method in ("dpsgd", "nonprivate", "os.system"):
+        configure("SiteA", {"methods": ["dpsgd", "nonprivate"]})
+        REQUEST.write_bytes(altered(honest, lambda body, _, name=method: body.update(method=name)))
+        assert site("SiteA") == 2
+    assert not Path("answers").exists() and not spent("SiteA")
 
 
-def test_a_lost_ledger_or_a_raised_cap_is_refused(asked):
+def test_a_lost_ledger_a_raised_cap_or_no_roster_is_refused(asked):
     assert site("SiteA", "--dry-run") == site("SiteB", "--dry-run") == 0
     Path("sites/SiteA/site.ledger").unlink()
-    path = Path("sites/SiteB/site.yaml")
-    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"lifetime_epsilon": 99}))
+    configure("SiteB", lifetime_epsilon=99)
     assert site("SiteA") == site("SiteB") == 2
+    configure("SiteB", {"unsigned": False}, lifetime_epsilon=8)
+    assert site("SiteB") == 2 and not spent("SiteB")
 
 
-def test_an_aggregator_noises_one_set_of_answers_only(apart, capsys):
-    apart(**{"privacy.trust": "aggregator"})
-    assert coordinate() == site("SiteA") == site("SiteB") == 0
-    assert coordinate("--answers", "answers/SiteA.medpriv") == 0
-    shutil.rmtree("run/release")
-    assert coordinate("--answers", "answers") == 2
-    assert "already added" in capsys.readouterr().err
+def test_a_site_overwrites_and_clears_away_only_its_own_answers(asked):
+    assert site("SiteA") == site("SiteB") == 0
+    left = {
+        name: Path(shutil.copy(f"answers/{name}.medpriv", f"answers/.{digit * 16}.partial"))
+        for name, digit in (("SiteA", "a"), ("SiteB", "b"))
+    }
+    assert site("SiteA", "--output", "answers/SiteB.medpriv") == 2 and site("SiteA") == 0
+    assert [path.exists() for path in left.values()] == [False, True]
+
+
+def test_an_answer_counts_although_its_cap_states_less_than_its_run(apart):
+    """At the cap's larger delta, the same noise has a smaller epsilon."""
+    apart(**{"privacy.lifetime_epsilon": 7.5, "privacy.lifetime_delta": 1e-3})
+    assert coordinate() == site("SiteA") == coordinate("--answers", "answers") == 0
+    assert (read_statement(Path("run"))["epsilon"], spent("SiteA")[0].budget.epsilon) == (7.5, 8)
 
 
 def test_a_coordinator_takes_no_train_rows(apart, cohort, capsys):

@@ -139,9 +139,3 @@ def test_a_study_survives_a_killed_site_and_a_broken_one(apart, cohort, start, t
     assert "SECRET_NAME" in Path("sites/SiteC/site.log").read_text()
     outside = [*KITS.rglob("*"), *Path("run").rglob("*"), *Path().glob("*.out")]
     assert not [path for path in outside if path.is_file() and b"SECRET_NAME" in path.read_bytes()]
-
-
-def test_one_command_simulates_a_vote(config, tmp_path):
-    assert medpriv("flare", "simulate", "--config", config, "--output", tmp_path / "run") == 0
-    statement = read_statement(tmp_path / "run")
-    assert list(statement["sites"]) == ["SiteA", "SiteB"] and statement["one_machine"]

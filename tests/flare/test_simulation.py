@@ -1,15 +1,32 @@
+import json
+
 import pytest
 
 from medpriv import load_model
+from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import medpriv, on_backbone, read_statement
 
 pytest.importorskip("nvflare")
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_one_command_simulates_a_probe(config, backbone, tmp_path):
-    places = ["--config", config, "--output", tmp_path / "run"]
-    assert medpriv("flare", "simulate", *places, *on_backbone(backbone)) == 0
-    statement, model = read_statement(tmp_path / "run"), load_model(tmp_path / "run/release/model")
-    assert list(statement["sites"]) == ["SiteA", "SiteB"] and statement["method"] == "probe"
-    assert statement["backbone"]["sha256"] == model.spec.features.backbone_sha256
+def simulate(config, run, *words):
+    assert medpriv("flare", "simulate", "--config", config, "--output", run, *words) == 0
+    statement = read_statement(run)
+    assert list(statement["sites"]) == ["SiteA", "SiteB"] and statement["one_machine"]
+    assert statement["epsilon"] == 8 and not statement["missing_sites"]
+    return statement
+
+
+def test_one_command_simulates_a_vote(config, tmp_path):
+    assert simulate(config, tmp_path / "run")["method"] == "pate"
+
+
+def test_one_command_simulates_a_probe_and_its_validation(config, backbone, tmp_path):
+    spec = PhantomSpec(sites=2, patients_per_site=2, public=1, test=0, size=24, validation=2)
+    more = ["--data.cases", write_phantoms(spec, tmp_path), "--privacy.trust", "secure_sum"]
+    statement = simulate(config, run := tmp_path / "run", *on_backbone(backbone), *more)
+    features = load_model(run / "release/model").spec.features
+    assert statement["backbone"]["sha256"] == features.backbone_sha256
+    assert (statement["method"], list(statement["validation"])) == ("probe", ["SiteA", "SiteB"])
+    assert json.loads((run / "release/validation.json").read_text())["patients"] == 2

@@ -14,11 +14,11 @@ from scipy import stats
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from medpriv import MedprivError
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import calibrate
 from medpriv.privacy.budget import FixedPlan
 from medpriv.privacy.events import Event
-from medpriv.privacy.ledger import Ledger
-from medpriv.privacy.mechanism import Bound, clipped_sum, noisy_sum
+from medpriv.privacy.mechanism import Bound, Gaussian, noisy_sum
 from medpriv.privacy.randomness import Randomness
 
 PLAN = FixedPlan(2.0, 1e-5, calibrate([Event(1, 1, 2)], 2.0, 1e-5))
@@ -26,12 +26,12 @@ PLAN = FixedPlan(2.0, 1e-5, calibrate([Event(1, 1, 2)], 2.0, 1e-5))
 
 @pytest.fixture
 def account(tmp_path):
-    return Ledger.open_or_create(tmp_path / "site.ledger").account("run", PLAN, "test")
+    return LedgerBinding(tmp_path / "site.ledger").account("run", PLAN, "test")
 
 
-def noisy(account, randomness, contributions=(), **options):
-    fixed = {"size": 20_000, "bound": Bound(1.5, 3.0), "event": PLAN.events[0]}
-    return noisy_sum(contributions, account=account, randomness=randomness, **fixed, **options)
+def noisy(account, randomness, contributions=(), asked=None):
+    terms = (2, 20_000), Bound(1.5, is_shared=True), Gaussian(randomness), PLAN.events[0]
+    return noisy_sum(contributions, *terms, account, asked and (0, asked))
 
 
 @given(arrays(np.float32, (4, 2, 5), elements=st.floats(-100, 100, width=32)), st.booleans())
@@ -40,17 +40,17 @@ def test_the_sum_matches_clipping_one_vector_at_a_time(vectors, nonnegative):
     expected = sum(
         np.stack([row * 2 / max(2, np.linalg.norm(row)) for row in rows]) for rows in kept
     )
-    total = clipped_sum(torch.tensor(vectors).split(3), (2, 5), Bound(2, 2, nonnegative))
+    total = Bound(2, nonnegative=nonnegative).total(torch.tensor(vectors).split(3), (2, 5))
     np.testing.assert_allclose(total, expected, atol=1e-5)
 
 
 @given(arrays(np.float32, (1, 1, 6), elements=st.floats(width=32)))
 def test_no_vector_at_all_passes_the_radius(vector):
-    assert clipped_sum([torch.tensor(vector)], (1, 6), Bound(1, 1)).norm() <= 1 + 1e-6
+    assert Bound().total([torch.tensor(vector)], (1, 6)).norm() <= 1 + 1e-6
 
 
 def test_a_long_even_vector_is_clipped_accurately():
-    total = clipped_sum([torch.full((1, 1, 5_000_000), 0.1)], (1, 5_000_000), Bound(1, 1))
+    total = Bound().total([torch.full((1, 1, 5_000_000), 0.1)], (1, 5_000_000))
     assert total.norm() == pytest.approx(1, abs=1e-5)
 
 
@@ -62,10 +62,10 @@ def test_low_precision_cannot_push_a_contribution_past_the_radius(kind, normalis
             used.add(operation.overloadpacket.__name__)
             return operation(*arguments, **keywords or {})
 
-    used, bound = set(), Bound(1, 1, normalise=normalise)
+    used, bound = set(), Bound(normalise=normalise)
     vectors = (1 + torch.rand(20, 1, 1, 3000, generator=torch.Generator().manual_seed(0))).to(kind)
     with torch.autocast("cpu", torch.bfloat16), Operations():
-        lengths = [float(clipped_sum([alone], (1, 3000), bound).norm()) for alone in vectors]
+        lengths = [float(bound.total([alone], (1, 3000)).norm()) for alone in vectors]
     assert lengths == pytest.approx([1] * 20, abs=1e-6)
     # A CPU has no TF32. It applies only to matrix products and convolutions, so none may be used.
     assert used and not [name for name in used if re.search("mm|mv|dot|matmul|conv", name)]
@@ -75,14 +75,14 @@ def test_low_precision_cannot_push_a_contribution_past_the_radius(kind, normalis
 def test_rounding_does_not_let_one_of_many_move_the_sum_further(block):
     vectors = 1 + torch.rand(1000, 1, 4, generator=torch.Generator().manual_seed(0))
     emptied = torch.cat([torch.zeros(1, 1, 4), vectors[1:]])
-    whole, without = (clipped_sum(v.split(block), (1, 4), Bound(1, 1)) for v in (vectors, emptied))
+    whole, without = (Bound().total(v.split(block), (1, 4)) for v in (vectors, emptied))
     assert float((whole - without).norm()) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
 def test_a_non_finite_contribution_counts_as_zero(bad):
     batch = torch.tensor([[[bad, 0.3]], [[0.1, 0.2]]])
-    assert clipped_sum([batch], (1, 2), Bound(1, 1, True))[0].tolist() == pytest.approx([0.1, 0.2])
+    assert Bound(nonnegative=True).total([batch], (1, 2))[0].tolist() == pytest.approx([0.1, 0.2])
 
 
 def test_the_noise_is_gaussian_with_the_charged_deviation(account):
@@ -98,8 +98,10 @@ def test_nothing_is_returned_when_the_charge_fails(account):
 
 
 def test_a_remembered_answer_is_reused_without_reading_contributions(account):
-    first = noisy(account, Randomness(), remember=True)
-    assert torch.equal(noisy(account, Randomness(), contributions=None, remember=True), first)
+    first = noisy(account, Randomness(), asked="this")
+    assert torch.equal(noisy(account, Randomness(), contributions=None, asked="this"), first)
+    with pytest.raises(MedprivError, match="answered before"):
+        noisy(account, Randomness(), asked="that")
     assert account.position().released == 2
 
 
@@ -124,15 +126,9 @@ def test_the_generator_cannot_be_saved_or_copied(duplicate):
 
 
 def test_a_sum_and_its_norm_together_cost_what_is_charged():
-    noisy = noisy_sum(
-        [],
-        size=4,
-        bound=Bound(3, 3),
-        event=Event(1, 2, 5000),
-        account=mock.Mock(**{"charge.return_value": None}),
-        randomness=Randomness(insecure_seed=0),
-        norm_share=0.2,
-    )
+    noise = Gaussian(Randomness(insecure_seed=0), norm_share=0.2)
+    account = mock.Mock(**{"charge.return_value": None})
+    noisy = noisy_sum([], (5000, 4), Bound(3), noise, Event(1, 2, 5000), account)
     on_sum, on_norm = noisy[:, :4].std() / 3, noisy[:, 4].std() / 3
     assert float(on_sum**-2 + on_norm**-2) == pytest.approx(2**-2, rel=0.03)
     assert float(on_norm**-2) == pytest.approx(0.2 * 2**-2, rel=0.06)

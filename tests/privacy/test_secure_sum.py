@@ -8,10 +8,10 @@ import torch
 from scipy import stats
 
 from medpriv import MedprivError
+from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.budget import FixedPlan, SharedPlan
 from medpriv.privacy.events import Event
-from medpriv.privacy.ledger import Ledger
-from medpriv.privacy.mechanism import Bound, noisy_sum
+from medpriv.privacy.mechanism import Bound, MaskedShare
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import STEPS_IN_RADIUS, Share, open_sum
 from tests.helpers import independent_epsilon
@@ -25,20 +25,12 @@ def share(site, label="request"):
     return Share(site, 3, secrets, label)
 
 
-@pytest.fixture
-def answer(tmp_path):
-    runs = iter(range(100))
-
-    def make(share, votes=(), radius=1.0):
-        account = Ledger.open_or_create(tmp_path / "ledger").account(str(next(runs)), PLAN, "")
-        noise = Randomness(insecure_seed=ord(share.site))
-        terms = {"size": SIZE, "bound": Bound(radius, radius), "event": EVENT, "account": account}
-        return noisy_sum(votes, **terms, randomness=noise, share=share)
-
-    return make
+def answer(share, votes=(), radius=1.0):
+    noise = MaskedShare(Randomness(insecure_seed=ord(share.site)), share)
+    return noise.add(votes, (1, SIZE), Bound(radius), EVENT.noise_multiplier * radius)
 
 
-def test_the_opened_sum_is_exactly_the_sum_of_the_sites_noisy_values(answer):
+def test_the_opened_sum_is_exactly_the_sum_of_the_sites_noisy_values():
     votes = {s: [torch.randn(3, 1, SIZE, generator=torch.manual_seed(ord(s)))] for s in SITES}
     plain = [answer(replace(share(site), secrets={}), votes[site]) for site in SITES]
     opened = open_sum(answer(share(site), votes[site]) for site in SITES)
@@ -46,14 +38,14 @@ def test_the_opened_sum_is_exactly_the_sum_of_the_sites_noisy_values(answer):
 
 
 @pytest.mark.parametrize("radius", [1e-6, 1, 1e6])
-def test_the_honest_sites_add_the_stated_noise(answer, radius):
+def test_the_honest_sites_add_the_stated_noise(radius):
     noise = open_sum((answer(share(site), radius=radius) for site in SITES), radius) / radius
     assert noise.std() == pytest.approx(2 * math.sqrt(4 / 3), rel=0.02)
     colluders = open_sum([answer(replace(share("D"), secrets={}), radius=radius)])
     assert stats.kstest((noise - colluders)[0], stats.norm(0, 2).cdf).pvalue > 0.01
 
 
-def test_rounding_never_lengthens_a_contribution(answer):
+def test_rounding_never_lengthens_a_contribution():
     vote, alone = (
         torch.rand(1, 1, SIZE, generator=torch.manual_seed(0)),
         replace(share("A"), secrets={}),
@@ -64,7 +56,7 @@ def test_rounding_never_lengthens_a_contribution(answer):
     assert torch.equal(answer(alone, [tiny, tiny * torch.nan]), answer(alone))
 
 
-def test_fewer_answers_than_all_are_uniform(answer):
+def test_fewer_answers_than_all_are_uniform():
     answers = {site: answer(share(site)).numpy().view(np.uint64)[0] for site in SITES}
     for group in (group for count in (1, 2, 3) for group in combinations(SITES, count)):
         total = np.add.reduce([answers[site] for site in group])
@@ -87,8 +79,8 @@ def test_noise_that_the_grid_cannot_hold_is_refused(noise):
 
 def test_the_ledger_keeps_what_is_left_if_more_collude(tmp_path):
     plan = SharedPlan.of(PLAN, 5, 1)
-    (ledger := Ledger.open_or_create(tmp_path / "ledger")).account("run", plan, "").reserve()
-    assert ledger.runs()[0].budget == plan
+    (binding := LedgerBinding(tmp_path / "ledger")).account("run", plan, "").reserve()
+    assert binding.open().runs()[0].budget == plan
     for honest, stated in (
         (3, plan.epsilon_if_one_more_colludes),
         (1, plan.epsilon_if_all_others_collude),

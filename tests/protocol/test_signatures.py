@@ -18,7 +18,7 @@ sign_request = partial(signatures.sign_request, sites=ROSTER.sites)
 
 def test_what_is_signed_opens():
     assert open_request(NORTH, sign_request(HUB, b"ask\n"), 1) == b"ask\n"
-    assert open_answer(HUB, sign_answer(NORTH, b"sum", b"ask"), b"ask") == ("Nörth", b"sum")
+    assert open_answer(HUB, sign_answer(NORTH, b"sum")) == ("Nörth", b"sum")
     assert NORTH.secrets_with(ROSTER.sites)["South"] == SOUTH.secrets_with(ROSTER.sites)["Nörth"]
 
 
@@ -32,7 +32,7 @@ def test_what_is_signed_opens():
         (sign_request(SOUTH, b"ask"), "only the coordinator"),
         (sign_request(replace(HUB, roster=OTHER), b"ask"), "replayed"),
         (sign_request(HUB, b"ask", sites=["South"]), "other sites"),
-        (sign_answer(HUB, b"ask", b""), "replayed"),
+        (sign_answer(HUB, b"ask"), "replayed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -41,21 +41,19 @@ def test_a_bad_request_is_refused_by_name(content, cause):
         open_request(NORTH, content, 30)
 
 
-def test_an_old_request_and_an_answer_to_another_are_replays(monkeypatch):
+def test_an_old_request_is_a_replay(monkeypatch):
     old, later = sign_request(HUB, b"ask"), time.time() + 31 * 24 * 3600
     monkeypatch.setattr(time, "time", lambda: later)
     with pytest.raises(MedprivError, match="replayed"):
         open_request(NORTH, old, 30)
-    with pytest.raises(MedprivError, match="replayed"):
-        open_answer(HUB, sign_answer(NORTH, b"sum", b"round 1"), b"round 2")
 
 
 def test_no_changed_byte_changes_what_opens():
-    signed = sign_answer(SOUTH, b"sum", b"ask")
+    signed = sign_answer(SOUTH, b"sum")
     for at in range(len(signed)):
         changed = signed[:at] + bytes([signed[at] ^ 1]) + signed[at + 1 :]
         with pytest.raises(MedprivError):
-            open_answer(HUB, changed, b"ask")
+            open_answer(HUB, changed)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,22 @@
-from medpriv.protocol.settings import TeacherSpec
+import pytest
+import torch
+
+from medpriv import MedprivError
+from medpriv.methods.pate.settings import TeacherSpec
 from medpriv.protocol.wire import pack, unpack
 
 
-def test_a_key_at_its_default_does_not_change_a_message():
-    class Later(TeacherSpec):
-        added: bool = False
+# The teachers' default training is not TrainingSpec's own.
+@pytest.mark.parametrize("settings", [{}, {"training": {}}, {"training": {"steps": 100}}])
+def test_a_message_writes_every_value_out(settings):
+    spec = TeacherSpec(**settings)
+    message = unpack(pack("teachers", spec, {"one": torch.ones(1)}))
+    assert message.body == spec.model_dump(mode="json") and message.tensors["one"] == 1
+    assert message.read("teachers", TeacherSpec) == spec
 
-    # The teachers' default training is not TrainingSpec's own.
-    for settings in ({}, {"training": {}}, {"training": {"steps": 100}}):
-        packed = pack("teachers", TeacherSpec(**settings))
-        assert pack("teachers", Later(**settings)) == packed
-        assert unpack(packed).read("teachers", TeacherSpec) == TeacherSpec(**settings)
+
+def test_no_changed_byte_or_later_format_opens():
+    content = pack("teachers", TeacherSpec(), {"one": torch.ones(1)})
+    for at in range(len(content)):
+        with pytest.raises(MedprivError):
+            unpack(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])

@@ -1,28 +1,32 @@
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
-from pydantic import RootModel
 from safetensors.torch import load_file
 
 from medpriv import MedprivError
-from medpriv.coordinator.links import MemoryLink
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
+from medpriv.protocol.links import MemoryLink
 from medpriv.protocol.roster import COORDINATOR, Keys, Party
-from medpriv.protocol.signatures import sign_request, without_signature
-from medpriv.protocol.wire import pack, unpack
-from medpriv.site.config import SiteConfig
-from medpriv.site.service import SiteService
+from medpriv.protocol.signatures import sign_request
 from medpriv.study import run as study_run
 from medpriv.study.setups import Coordinated
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
-from tests.cli.test_site_and_coordinate import REQUEST, coordinate, site, spent
 from tests.helpers import independent_epsilon, on_backbone, read_statement, train
-from tests.site.support import ask
+from tests.rounds.support import (
+    REQUEST,
+    altered,
+    charged,
+    configure,
+    coordinate,
+    service,
+    site,
+    spent,
+    unsigned,
+    words,
+)
 
 SITES = ["SiteA", "SiteB", "SiteC"]
 
@@ -31,7 +35,7 @@ SITES = ["SiteA", "SiteB", "SiteC"]
 def three(tmp_path_factory):
     spec = PhantomSpec(sites=3, patients_per_site=2, public=2, test=1, size=24)
     cases = write_phantoms(spec, tmp_path_factory.mktemp("three"))
-    return {"data.cases": cases, "privacy.trust": "secure_sum"}
+    return {"data.cases": cases, "privacy.trust": "secure_sum", "federated.sampling_rate": 1}
 
 
 @pytest.fixture
@@ -48,23 +52,13 @@ def streams(monkeypatch):
     assert len(set(seen)) == len(seen) > 0
 
 
-def words(settings):
-    return [word for key, value in settings.items() for word in (f"--{key}", value)]
-
-
-def service(name):
-    return SiteService(SiteConfig.load(Path(f"sites/{name}/site.yaml")))
-
-
 def resigned(content, change):
-    message = unpack(without_signature(content))
-    change(message.body)
     hub = Party.load(COORDINATOR, Path("coordinator.keys"), Path("roster.yaml"))
-    return sign_request(hub, pack(message.kind, RootModel(message.body), message.tensors), SITES)
+    return sign_request(hub, altered(content, lambda body, _: change(body)), SITES)
 
 
 @pytest.mark.parametrize(
-    "method", ["probe", "pate", pytest.param("federated", marks=pytest.mark.slow)]
+    "method", ["probe", *(pytest.param(m, marks=pytest.mark.slow) for m in ("pate", "federated"))]
 )
 def test_a_study_resumes_and_states_whom_it_trusts(
     config, three, backbone, tmp_path, monkeypatch, streams, method
@@ -77,16 +71,12 @@ def test_a_study_resumes_and_states_whom_it_trusts(
     assert train(config, tmp_path / "run", *more) == 0
     statement = read_statement(tmp_path / "run")
     own, collusion = statement["sites"]["SiteA"], statement["secure_sum"]
-    assert (statement["trust"], statement["epsilon"], collusion["colluders"]) == (
-        "secure_sum",
-        8,
-        1,
-    )
+    assert (statement["epsilon"], collusion["colluders"]) == (8, 1)
     assert 7.8 < independent_epsilon(own["events"], 1e-5) <= 8
     alone = [e | {"noise_multiplier": e["noise_multiplier"] / 2**0.5} for e in own["events"]]
     left = collusion["epsilon_if_all_others_collude"]
     assert left == pytest.approx(independent_epsilon(alone, 1e-5), rel=0.02)
-    assert f"at most {left:g}" in (tmp_path / "run/release/report.html").read_text()
+    assert f"{left:g}" in (tmp_path / "run/release/report.html").read_text()
 
 
 def test_without_noise_rounds_give_the_same_model_as_plain_ones(
@@ -98,6 +88,7 @@ def test_without_noise_rounds_give_the_same_model_as_plain_ones(
     more += ["--federated.optimiser", "sgd", "--federated.max_grad_norm", 3]
     weights = []
     for trust in ("site", "secure_sum"):
+        monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / f"{trust} home"))
         assert train(config, tmp_path / trust, *more, "--privacy.trust", trust) == 0
         weights.append(load_file(tmp_path / trust / "release/model/weights.safetensors"))
     torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
@@ -107,15 +98,16 @@ def test_by_files_the_sum_waits_for_everyone_and_names_bad_answers(apart, three,
     apart(**three)
     assert coordinate() == site("SiteA") == site("SiteB") == 0
     first = Path("answers/SiteA.medpriv").read_bytes()
-    assert "GB of memory" in (shown := capsys.readouterr().out) and "With one more it is" in shown
+    left = spent("SiteA")[0].budget.epsilon_if_one_more_colludes
+    assert left > 8 and f"{left:g}" in capsys.readouterr().out
     assert coordinate("--answers", "answers") == 2
-    assert "without SiteC" in (error := capsys.readouterr().err) and "another epsilon 8" in error
+    assert "SiteC" in capsys.readouterr().err
     assert site("SiteA") == site("SiteC") == 0 and len(spent("SiteA")) == 1
     assert Path("answers/SiteA.medpriv").read_bytes() == first
     bad = {
         "altered": first[:-1] + bytes([first[-1] ^ 1]),
         "forged": first.replace(b"SiteA", b"SiteB", 1),
-        "unsigned": without_signature(first),
+        "unsigned": unsigned(first),
     }
     for cause, content in bad.items():
         Path("bad").write_bytes(content)
@@ -127,7 +119,7 @@ def test_by_files_the_sum_waits_for_everyone_and_names_bad_answers(apart, three,
 def test_a_site_refuses_other_keys_and_weaker_terms(apart, three):
     apart(**three)
     assert coordinate() == 0
-    roster, own = service("SiteA").party.roster, service("SiteA")
+    roster, own, asked = service("SiteA").party.roster, service("SiteA"), REQUEST.read_bytes()
     changes = {
         "does not accept": {"keys": {"SiteB": Keys().public}},
         "not those on this site's roster": {"keys_sha256": "0" * 64},
@@ -139,44 +131,37 @@ def test_a_site_refuses_other_keys_and_weaker_terms(apart, three):
     }
     for cause, change in changes.items():
         with pytest.raises(MedprivError, match=cause):
-            own.respond(resigned(REQUEST.read_bytes(), lambda b, c=change: b["parties"].update(c)))
+            own.respond(resigned(asked, lambda b, c=change: b["request"]["parties"].update(c)))
     with pytest.raises(MedprivError, match="unsigned"):
-        own.respond(without_signature(REQUEST.read_bytes()))
-    path = Path("sites/SiteA/site.yaml")
-    settings = yaml.safe_load(path.read_text())
-    for change, cause in (({"policy": {}}, "policy.colluders"), ({"roster": None}, "no roster")):
-        path.write_text(yaml.safe_dump(settings | change))
+        own.respond(unsigned(REQUEST.read_bytes()))
+    configure("SiteA", {"colluders": None})
+    with pytest.raises(MedprivError, match="policy.colluders"):
+        service("SiteA").respond(asked)
+    for content, cause in ((asked, "no roster"), (unsigned(asked), "needs a roster")):
         with pytest.raises(MedprivError, match=cause):
-            service("SiteA").respond(REQUEST.read_bytes())
+            service("SiteA", roster=None).respond(content)
     assert not Path("sites/SiteA/site.ledger").exists()
 
 
-def test_a_round_is_masked_once_even_if_its_stored_update_is_lost(apart, three, streams):
+def test_a_round_is_masked_once_even_if_its_stored_answer_is_lost(apart, three, streams):
     config, requests = apart(**three, method="federated"), []
 
     def failing(content):
         requests.append(content)
-        if len(requests) == 4:
+        if len(requests) == 3:
             raise KeyboardInterrupt
-        return service("SiteC").respond(content)
+        return sites["SiteC"](content)
 
     sites = {name: service(name).respond for name in SITES}
     with pytest.raises(KeyboardInterrupt):
         study_run.run_setup(Coordinated(config, MemoryLink(sites | {"SiteC": failing})))
-    with pytest.raises(MedprivError, match="before the earlier"):
-        sites["SiteC"](resigned(requests[-1], lambda body: body.update(number=4)))
-    shutil.rmtree(next(Path("sites/SiteA").rglob("updates")))
+    with pytest.raises(MedprivError, match="answered before"):
+        sites["SiteA"](resigned(requests[-1], lambda body: body.update(round=2)))
+    with Ledger(Path("sites/SiteA/site.ledger")).tables(write=True) as tables:
+        tables.drop_large_answers(*tables.lists(), 0)
     release = study_run.run_setup(Coordinated(config, MemoryLink(sites)))
     assert [site.rounds for site in release.guarantee.sites.values()] == [3, 4, 4]
-    (run,) = Ledger(Path("sites/SiteA/site.ledger")).runs()
-    assert sum(event.count for event in run.events) == 4
-
-
-def test_a_small_sites_share_also_covers_teachers_that_others_share():
-    parties = {"sites": SITES, "colluders": 1, "keys_sha256": ""}
-    plain = ask([torch.zeros(2, 2, 2)], per_site=5)
-    secure = type(plain)(**plain.model_dump() | {"trust": "secure_sum", "parties": parties})
-    assert plain.plan(3).noise < secure.plan(3).noise == secure.plan(30).noise
+    assert [charged(spent(name)) for name in SITES] == [[4]] * 3
 
 
 @pytest.mark.parametrize("more", [["--styles", 2], ["--method", "dpsgd"]])

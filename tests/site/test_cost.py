@@ -6,8 +6,7 @@ import torch
 from medpriv.models import cost
 from medpriv.models.network import build_network
 from medpriv.models.settings import NetworkSpec, TrainingSpec
-from tests.cli.test_site_and_coordinate import REQUEST, altered, coordinate, site, spent
-from tests.site.support import TASK
+from tests.rounds.support import REQUEST, TASK, altered, coordinate, site, spent
 
 
 @pytest.mark.parametrize(
@@ -20,13 +19,13 @@ from tests.site.support import TASK
 )
 def test_a_small_request_for_huge_work_is_refused(apart, capsys, network, training, spacing, limit):
     def change(body, _):
-        body["teachers"]["network"].update(patch=[96, 96], **network)
-        body["teachers"]["training"].update(training)
-        body["task"]["spacing"] = [spacing] * 3
+        body["request"]["teachers"]["network"].update(patch=[96, 96], **network)
+        body["request"]["teachers"]["training"].update(training)
+        body["request"]["task"]["spacing"] = [spacing] * 3
 
     apart()
     assert coordinate() == 0
-    REQUEST.write_bytes(altered(REQUEST, change))
+    REQUEST.write_bytes(altered(REQUEST.read_bytes(), change))
     assert site("SiteA") == 2 and limit in capsys.readouterr().err
     assert not Path("answers").exists() and not spent("SiteA")
 

@@ -1,63 +1,73 @@
+import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from medpriv import MedprivError
-from medpriv.coordinator.links import MemoryLink
-from medpriv.models.network import build_network
-from medpriv.protocol.federated import PLAN
-from medpriv.protocol.pooled import MODEL_REQUEST, ModelRequest
-from medpriv.protocol.wire import pack
-from medpriv.site import service
 from medpriv.site.config import SiteConfig
-from medpriv.site.service import SiteService
-from medpriv.study.run import run_setup
-from medpriv.study.setups import Coordinated
-from tests.helpers import medpriv
-from tests.site.support import training_plan
+from tests.rounds.support import REQUEST, configure, coordinate, service, site, spent
 
 
-def test_a_sites_answers_leave_at_a_steady_pace(apart, monkeypatch):
-    apart()
-    config = SiteConfig.load(Path("sites/SiteA/site.yaml")).model_copy(update={"round_seconds": 2})
-    clock = SimpleNamespace(
-        monotonic=iter([10, 10.3, 10.3, 20, 22.5, 22.5]).__next__, sleep=(naps := []).append
-    )
-    monkeypatch.setattr(service, "time", clock)
-    for _ in range(2):
-        SiteService(config).respond(pack(PLAN, training_plan()))
-    assert naps == pytest.approx([1.7, 1.5])
+@pytest.fixture
+def asked(apart):
+    apart(**{"method": "federated", "federated.sampling_rate": 1})
+    assert coordinate() == 0
+    return REQUEST.read_bytes()
 
 
-def test_a_site_logs_each_round_that_overruns_its_pace(apart, monkeypatch, caplog):
-    config = apart(method="federated")
-    own = SiteConfig.load(Path("sites/SiteA/site.yaml")).model_copy(update={"round_seconds": 2})
-    # The plan's acceptance samples nobody, so its time does not matter.
-    ticks = (tick for taken in (9, 1, 2.5, 1.9, 7) for tick in (0, taken, taken))
-    clock = SimpleNamespace(monotonic=ticks.__next__, sleep=lambda seconds: None)
-    monkeypatch.setattr(service, "time", clock)
-    run_setup(Coordinated(config, MemoryLink({"SiteA": SiteService(own).respond})))
+def taking(seconds, monkeypatch):
+    """Have each answer seem to take this long. Return the times at which they leave."""
+    left, ticks = [], (tick for _ in range(99) for tick in (0, seconds))
+    clock = SimpleNamespace(monotonic=ticks.__next__, sleep=lambda nap: left.append(seconds + nap))
+    monkeypatch.setattr("medpriv.site.service.time", clock)
+    return left
+
+
+@pytest.mark.parametrize(("taken", "leaves"), [(0.3, 2), (2.5, 4)])
+def test_answers_and_refusals_leave_at_a_steady_pace(asked, monkeypatch, caplog, taken, leaves):
+    left, own = taking(taken, monkeypatch), service("SiteA", round_seconds=2)
+    own.respond_on_time(asked)
+    with pytest.raises(MedprivError):
+        own.respond_on_time(asked[:-1])
     overruns = [record.args[0] for record in caplog.records if "round_seconds" in record.message]
-    assert overruns == [2.5, 7]
+    assert left == pytest.approx([leaves] * 2) and overruns == [taken] * 2 * (taken > 2)
 
 
-@pytest.mark.parametrize("dpsgd", [None, {}])
-def test_a_site_with_its_own_config_trains_no_whole_model(apart, capsys, dpsgd):
+def test_the_usual_pace_follows_the_declared_sizes_and_not_the_scans(asked, monkeypatch):
+    """One of SiteB's patients has two scans, and none of SiteA's."""
+    left = taking(0.1, monkeypatch)
+    for name, count in (("SiteA", 2), ("SiteB", 2), ("SiteB", 20)):
+        configure(name, round_seconds=None, largest_scan={"per_patient": count})
+        service(name).respond_on_time(asked)
+    assert 2 < left[0] == left[1] and left[2] == pytest.approx(10 * left[0], rel=0.05)
+
+
+def test_a_scan_beyond_the_declared_size_is_a_fault(asked, capsys):
+    configure("SiteA", largest_scan={"voxels": [8, 8, 8]})
+    assert site("SiteA") == 2 and "largest_scan" in capsys.readouterr().err and not spent("SiteA")
+
+
+def test_a_restored_ledger_is_noticed_although_the_home_is_new(asked, monkeypatch, tmp_path):
+    assert site("SiteA") == site("SiteB") == coordinate("--answers", "answers") == 0
+    older = shutil.copy(ledger := "sites/SiteA/site.ledger", "older")
+    assert site("SiteA") == 0
+    shutil.copy(older, ledger)
+    monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / "new"))
+    with pytest.raises(MedprivError, match="older copy"):
+        service("SiteA").respond(REQUEST.read_bytes())
+
+
+def test_what_an_abandoned_plan_prepared_is_cleared_away(asked):
+    assert site("SiteA") == site("SiteA", "--dry-run") == 0
+    (prepared,) = Path("sites/SiteA/private/cache").iterdir()
+    os.utime(prepared, (0, 0))
+    assert site("SiteA", "--dry-run") == 0 and not prepared.exists()
+
+
+def test_a_policy_cannot_name_what_is_no_method(apart):
     apart()
-    asked = training_plan().model_dump(exclude={"rounds"})
-    request = ModelRequest(**asked, dpsgd=dpsgd, seed=0, recipe="")
-    weights = build_network(request.network, request.task).state_dict()
-    Path("request.medpriv").write_bytes(content := pack(MODEL_REQUEST, request, weights))
-    path = Path("sites/SiteA/site.yaml")
-    # NVFlare asks for the answer without a quote.
-    with pytest.raises(MedprivError, match="does not allow pooled"):
-        SiteService(SiteConfig.load(path)).respond(content)
-    assert medpriv("site", "request.medpriv", "--config", path) == 2
-    assert "does not allow pooled" in capsys.readouterr().err
-    assert not Path("sitea.medpriv").exists() and not list(Path().rglob("*.ckpt"))
-    allowing = yaml.safe_load(path.read_text()) | {"policy": {"methods": ["pooled"]}}
-    path.write_text(yaml.safe_dump(allowing))
+    configure("SiteA", {"methods": ["pooled"]})
     with pytest.raises(MedprivError, match="policy.methods"):
-        SiteConfig.load(path)
+        SiteConfig.load(Path("sites/SiteA/site.yaml"))

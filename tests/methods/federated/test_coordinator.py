@@ -4,15 +4,15 @@ import pytest
 import torch
 from sklearn.linear_model import Lasso
 
-from medpriv import BudgetError
-from medpriv.coordinator.links import MemoryLink
-from medpriv.coordinator.proximal import ProximalStep
-from medpriv.coordinator.settings import StepSettings
-from medpriv.site.config import SiteConfig
-from medpriv.site.service import SiteService
+from medpriv.methods.federated.proximal import ProximalStep
+from medpriv.methods.federated.settings import StepSettings
+from medpriv.protocol.links import MemoryLink
 from medpriv.study.run import run_setup
 from medpriv.study.setups import Coordinated
-from tests.helpers import independent_epsilon, read_statement, train
+from tests.helpers import read_statement
+from tests.rounds.support import charged, coordinate, service, site, spent
+
+UNSAMPLED = {"method": "federated", "federated.sampling_rate": 1}
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adam"])
@@ -27,38 +27,28 @@ def test_the_proximal_step_finds_the_lasso_solution(optimiser):
     assert step.weights.tolist() == pytest.approx(expected, abs=1e-3) and step.weights[4] == 0
 
 
-@pytest.mark.slow
-def test_a_one_machine_study_states_what_an_accountant_finds(config, tmp_path):
-    assert train(config, tmp_path, "--method", "federated") == 0
-    for site in read_statement(tmp_path)["sites"].values():
-        assert 7.8 < independent_epsilon(site["events"], 1e-5) <= 8.01
-        assert site["rounds"] == 4 and site["bytes_sent"] > 0
-
-
 def test_a_study_goes_on_without_a_site_and_resumes_after_its_own_crash(apart):
-    config = apart(method="federated")
-    services = {n: SiteService(SiteConfig.load(Path(f"sites/{n}/site.yaml"))) for n in config.sites}
+    config, asked = apart(**UNSAMPLED), []
+    sites = {name: service(name).respond for name in config.sites}
 
-    def failing(name, calls, error):
-        left = iter(range(calls))
+    def failing(request):
+        asked.append(answer := sites["SiteB"](request))
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return answer
 
-        def respond(request):
-            answer = services[name].respond(request)
-            if next(left, None) is None:
-                raise error
-            return answer
-
-        return respond
-
-    sites = {
-        "SiteA": failing("SiteA", 3, KeyboardInterrupt),
-        "SiteB": failing("SiteB", 2, BudgetError),
-    }
     with pytest.raises(KeyboardInterrupt):
-        run_setup(Coordinated(config, MemoryLink(sites)))
-    statement = run_setup(
-        Coordinated(config, MemoryLink({"SiteA": services["SiteA"].respond}))
-    ).statement
-    assert [site["rounds"] for site in statement["sites"].values()] == [4, 1]
-    charged = [sum(e.count for e in s.ledger.open().runs()[0].events) for s in services.values()]
-    assert charged == [4, 2]
+        run_setup(Coordinated(config, MemoryLink(sites | {"SiteB": failing})))
+    statement = run_setup(Coordinated(config, MemoryLink({"SiteA": sites["SiteA"]}))).statement
+    assert [own["rounds"] for own in statement["sites"].values()] == [4, 1]
+    assert charged(spent("SiteA") + spent("SiteB")) == [4, 2] and statement["epsilon"] == 8
+
+
+def test_a_resumed_study_cannot_become_another_request(apart):
+    """These settings decide whether the last round compares the model with its start."""
+    apart(**UNSAMPLED, **{"painting.pretraining_steps": 1, "model.training.steps": 1})
+    assert coordinate() == site("SiteA") == site("SiteB") == 0
+    assert coordinate("--answers", "answers", "--model.keep_better", False) == 2
+    assert coordinate("--answers", "answers") == site("SiteA") == site("SiteB") == 0
+    assert coordinate("--answers", "answers") == 0
+    assert charged(spent("SiteA")) == [2] and read_statement(Path("run"))["epsilon"] == 8

@@ -1,10 +1,11 @@
+import re
 import shutil
 
 import nibabel as nib
 import pytest
 
+from medpriv.methods.pate.teachers import Teacher
 from medpriv.privacy.ledger import Ledger
-from medpriv.site.teachers import Teacher
 from tests.helpers import (
     files_below,
     independent_epsilon,
@@ -22,8 +23,8 @@ PCA = ("--codec.kind", "pca", "--codec.grid", "[6,6,4]")
 @pytest.mark.slow
 def test_a_dry_run_shows_pcas_rank_and_error(config, tmp_path, capsys):
     assert train(config, tmp_path, *PCA, "--privacy.epsilon", 50, "--dry-run") == 0
-    assert "best rank for this noise" in (shown := capsys.readouterr().out)
-    assert "Predicted error" in shown
+    kept, best = re.search(r"PCA keeps (\d+)\D+(\d+)\D+\d+%", capsys.readouterr().out).groups()
+    assert 1 < int(kept) == int(best) <= 6 * 6 * 4
 
 
 @pytest.mark.slow
@@ -74,10 +75,15 @@ def test_every_method_can_start_from_pretraining(config, tmp_path, capsys, metho
     assert "Pretraining: 3/3" in capsys.readouterr().out
 
 
-@pytest.fixture(params=["site", "aggregator"])
-def vote(config, cohort, tmp_path, monkeypatch, request):
+@pytest.fixture
+def trust():
+    return "site"
+
+
+@pytest.fixture
+def vote(config, cohort, tmp_path, monkeypatch, trust):
     """Call ``medpriv vote`` on a study that has spent 8 of 11."""
-    options = ["--privacy.lifetime_epsilon", 11, "--privacy.trust", request.param]
+    options = ["--privacy.lifetime_epsilon", 11, "--privacy.trust", trust]
     assert train(config, tmp_path / "study", *options, "--data.test_is_public") == 0
     monkeypatch.setattr(Teacher, "train", None)
 
@@ -88,7 +94,10 @@ def vote(config, cohort, tmp_path, monkeypatch, request):
     return run
 
 
-def test_a_later_vote_reuses_the_teachers_and_is_charged_up_to_the_cap(vote, cohort, tmp_path):
+@pytest.mark.parametrize("trust", ["site", "aggregator"])
+def test_a_later_vote_reuses_the_teachers_and_is_charged_up_to_the_cap(
+    vote, cohort, tmp_path, home, trust
+):
     assert vote("more", "--epsilon", 2, "--dry-run") == 0
     assert vote("more", "--epsilon", 2) == 0
     assert files_below(tmp_path / "more/release/labels") == files_below(
@@ -97,8 +106,8 @@ def test_a_later_vote_reuses_the_teachers_and_is_charged_up_to_the_cap(vote, coh
     statement = read_statement(tmp_path / "more")
     assert (statement["epsilon"], statement["delta"]) == (10, 2e-5)
     assert 1.97 < independent_epsilon(statement["sites"]["SiteB"]["runs"][1]["events"], 1e-5) <= 2
-    assert vote("more", "--epsilon", 1) == vote("again", "--epsilon", 2) == 2
-    assert len(Ledger(tmp_path / "study/private/ledgers/sitea.ledger").runs()) == 2
+    assert vote("more", "--epsilon", 1) == vote("again", "--epsilon", 7) == 2
+    assert len(Ledger(next(home.rglob("sitea.ledger"))).runs()) == 2
 
 
 def test_a_later_vote_refuses_a_private_scan(vote, cohort, tmp_path, capsys):

@@ -1,15 +1,13 @@
 import zlib
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from medpriv import MedprivError
-from medpriv.models.settings import NetworkSpec
-from medpriv.protocol.wire import unpack
+from medpriv.models.weights import tensor_bytes
 from medpriv.volumes.compact import STEP
 from medpriv.volumes.preparing import BACKGROUND
-from tests.site.support import CODEC, ask
+from tests.methods.pate.support import CODEC, ask
 
 
 @pytest.fixture
@@ -23,14 +21,10 @@ def image():
     ("patch", "slices"), [((8, 8), slice(1, None, 3)), ((8, 8, 8), slice(None))]
 )
 def test_a_site_gets_the_slices_that_its_teachers_need(image, patch, slices):
-    request = ask([SimpleNamespace(shape=image.shape[1:])])
-    network = NetworkSpec(patch=patch, channels=(2, 2))
-    request = request.model_copy(
-        update={"teachers": request.teachers.model_copy(update={"network": network})}
-    )
-    (arrived,) = request.images_in(unpack(content := request.pack(CODEC, [image])))
+    request = ask([image], network={"patch": patch, "channels": (2, 2)})
+    (arrived,) = request.images_in(setup := request.setup_of(CODEC, [image]))
     assert (arrived - image[..., slices]).abs().max() <= STEP / 2 + 1e-5
-    assert len(content) < arrived.numel() / 2
+    assert len(tensor_bytes(setup)) < arrived.numel() / 2
 
 
 @pytest.mark.parametrize(
@@ -45,7 +39,6 @@ def test_a_site_gets_the_slices_that_its_teachers_need(image, patch, slices):
     ],
 )
 def test_a_scan_that_is_not_what_its_request_says_is_refused(image, change):
-    request = ask([SimpleNamespace(shape=image.shape[1:])])
-    (message := unpack(request.pack(CODEC, [image]))).tensors.update(change)
+    request = ask([image])
     with pytest.raises(MedprivError, match="scan0"):
-        list(request.images_in(message))
+        list(request.images_in(request.setup_of(CODEC, [image]) | change))

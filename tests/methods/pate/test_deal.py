@@ -1,8 +1,8 @@
 import pytest
 
 from medpriv import MedprivError
+from medpriv.methods.pate.deal import load_or_deal
 from medpriv.privacy.randomness import Randomness
-from medpriv.site.deal import load_or_deal
 
 
 def test_the_deal_is_a_stored_even_partition(tmp_path):

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from medpriv.coordinator.selection import affordable_scans, representative_scans
 from medpriv.methods.pate.codecs.blobs import blur
+from medpriv.methods.pate.selection import affordable_scans, representative_scans
 from medpriv.models.snapping import snap_to_scan, strongest_lesion
-from tests.ensemble.test_codecs import ball, dice
+from medpriv.study.config_file import load_config
 from tests.helpers import task_of
+from tests.methods.pate.test_codecs import ball, dice
 
 SPACING = (2.5, 2.5, 2.5)
 
@@ -36,9 +37,11 @@ def test_the_strongest_lesion_wins_over_a_larger_one():
     assert torch.equal(strongest_lesion((0.9 * small + 0.6 * large)[None])[0] > 0.5, small > 0)
 
 
-def test_fewer_scans_are_voted_on_as_noise_grows():
-    assert [affordable_scans(100, noise) for noise in (0.001, 0.03, 1)] == [100, 18, 3]
-    assert affordable_scans(2, 1) == 2
+def test_fewer_scans_are_voted_on_as_noise_grows(config):
+    """At epsilon 8, the noise on one scan's mean code is 0.603 over the number of teachers."""
+    recipe = load_config(config).recipe()
+    assert [affordable_scans(recipe, {"A": n}, 100) for n in (600, 20, 1)] == [100, 18, 3]
+    assert affordable_scans(recipe, {"A": 1}, 2) == 2
 
 
 def test_selection_covers_each_kind_of_scan_and_skips_an_outlier():

@@ -1,17 +1,19 @@
+import math
+import re
 import shutil
 
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from medpriv.coordinator import vote
+from medpriv.methods.pate.teachers import Teacher
 from medpriv.privacy.randomness import Randomness
-from medpriv.site.teachers import Teacher
+from medpriv.rounds.loop import Loop
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.formats.nifti import write_nifti
 from tests.helpers import masks_below, medpriv, read_rows, read_statement, train, write_rows
-from tests.study.test_networks import weights_of
 
 
 @pytest.fixture
@@ -42,20 +44,22 @@ def test_the_same_votes_give_the_same_release(
     noise = lambda _, shape: torch.from_numpy(np.random.default_rng(0).normal(0, 0.02, shape))  # noqa: E731
     monkeypatch.setattr(Randomness, "normal", noise)
     monkeypatch.setattr(Teacher, "predict", predict)
-    codes, merge = [], vote.merge_answers
-    monkeypatch.setattr(vote, "merge_answers", lambda *a: codes.append(merge(*a)) or codes[-1])
+    votes, merge = [], Loop._open
+    monkeypatch.setattr(Loop, "_open", lambda *given: votes.append(merge(*given)) or votes[-1])
     ours, theirs, common = tmp_path / "a", tmp_path / "b", ["--seed", 1, "--privacy.epsilon", 900]
     assert train(config, ours, *common, *outside[2:]) == 0
+    monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / "other"))
     assert train(config, theirs, *common, *outside) == 0
 
-    assert torch.equal(codes[0].codes, codes[1].codes)
+    assert torch.equal(votes[0].total, votes[1].total)
     for name in masks_below(ours / "release"):
         first, second = (nib.load(run / "release" / name).get_fdata() for run in (ours, theirs))
         assert first.any() and np.array_equal(first, second)
-    torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=0)
+    weights = (load_file(run / "release/model/weights.safetensors") for run in (ours, theirs))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
     built_in, stated = read_statement(ours), read_statement(theirs)
     assert built_in["sites"] == stated["sites"] and "outside_teachers" not in built_in
-    assert stated["outside_teachers"] and "taken on trust" in " ".join(stated["limits"])
+    assert stated["outside_teachers"] and len(stated["limits"]) == len(built_in["limits"]) + 1
     assert not list(theirs.rglob("deal.json"))
 
 
@@ -70,7 +74,9 @@ def test_the_same_votes_give_the_same_release(
         ("count", "lists 2 teacher(s)"),
     ],
 )
-def test_faults_are_refused_before_any_spending(change, cause, outside, config, tmp_path, capsys):
+def test_faults_are_refused_before_any_spending(
+    change, cause, outside, config, tmp_path, home, capsys
+):
     table, mask = (
         tmp_path / "own/SiteA/teachers.csv",
         tmp_path / "own/SiteB/fold 1/phantom0006_0.nii.gz",
@@ -87,12 +93,14 @@ def test_faults_are_refused_before_any_spending(change, cause, outside, config, 
     else:
         outside[-1] = 3
     assert train(config, tmp_path / "run", *outside) == 2
-    assert cause in capsys.readouterr().err and not list(tmp_path.rglob("*.ledger"))
+    assert cause in capsys.readouterr().err and not list(home.rglob("*.ledger"))
 
 
-def test_the_dry_run_says_that_few_teachers_drown(outside, config, tmp_path, capsys):
+def test_the_dry_run_says_how_many_teachers_would_be_enough(outside, config, tmp_path, capsys):
     assert train(config, tmp_path / "run", *outside, "--dry-run") == 0
-    assert "only 4 teacher(s), the votes will drown" in " ".join(capsys.readouterr().out.split())
+    # Two scans, two sites and shared teachers each make the noise √2 times 0.603.
+    enough = math.ceil(0.603 * 2**1.5 / 0.13)
+    assert re.search(rf"\b{enough} teachers\D+4\b", capsys.readouterr().out)
 
 
 def test_sites_elsewhere_answer_with_their_own_teachers(outside, apart, tmp_path):

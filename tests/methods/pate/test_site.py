@@ -6,81 +6,73 @@ import pytest
 import torch
 
 from medpriv import MedprivError
-from medpriv.ensemble.voting import plan_vote
 from medpriv.methods.pate.codecs.lowpass import LowPassCodec
-from medpriv.site.teachers import Teacher
-from tests.site.support import CODEC, answer, ask, teachers
+from medpriv.methods.pate.teachers import Teacher
+from medpriv.volumes.manifest import read_manifest
+from medpriv.volumes.store import prepare_case
+from tests.methods.pate.support import CODEC, ask
+from tests.rounds.support import TASK, Hospital
 
 
-@pytest.mark.parametrize(
-    ("count", "nonnegative", "sensitivity"),
-    [(6, True, 1), (6, False, 1), (5, True, math.sqrt(2)), (1, False, 2)],
-)
-def test_sensitivity_follows_from_the_config(count, nonnegative, sensitivity):
-    plan = plan_vote(
-        patients=6, teachers=count, scans=3, nonnegative=nonnegative, epsilon=8, delta=1e-5
-    )
-    assert plan.bound.sensitivity == sensitivity
+@pytest.fixture
+def vote(cohort):
+    images = [prepare_case(case, TASK).image for case in read_manifest(cohort).split("public")]
+
+    def sums(hospital, codec=CODEC, epsilon=8.0, **teachers):
+        request = ask(images, **teachers).model_copy(update={"epsilon": epsilon})
+        return hospital.sums("pate", request, request.setup_of(codec, images))
+
+    return sums
 
 
-@pytest.mark.parametrize("per_site", [None, 2])
-def test_emptying_a_patient_changes_one_teacher_within_the_sensitivity(make_site, scans, per_site):
-    request, full = ask(scans, "aggregator", per_site), make_site("full")
-    sums = answer(full, request, scans).sums
-    for patient in full.patients:
-        other = replace(make_site(patient), patients=full.patients | {patient: []})
-        shutil.copy(full.folder / "deal.json", other.folder)
-        moved = (answer(other, request, scans).sums - sums).norm(dim=1)
-        assert 0 < moved.max() <= request.plan(3).bound.sensitivity + 1e-5
-        changed = [
-            not b.weights.exists() or a.weights.read_bytes() != b.weights.read_bytes()
-            for a, b in zip(teachers(full, request), teachers(other, request), strict=True)
-        ]
-        assert sum(changed) == 1
+@pytest.fixture
+def hospital(cohort, tmp_path):
+    return Hospital.of(tmp_path / "whole", cohort)
 
 
-@pytest.mark.parametrize("per_site", [None, 1])
-@pytest.mark.usefixtures("repeatable_keys")
-def test_the_noise_in_a_sites_votes_is_the_ledgers(make_site, scans, per_site):
-    site = make_site("site")
-    raw = answer(site, ask(scans, "aggregator", per_site), scans).sums
-    noise = answer(site, ask(scans, "site", per_site), scans).sums - raw
-    (event,) = site.ledger.open().runs()[-1].events
-    sensitivity = math.sqrt(2) if per_site else 1
-    assert event.count == len(scans)
-    assert noise.std(1).tolist() == pytest.approx(
-        [event.noise_multiplier * sensitivity] * 2, rel=0.03
-    )
-    assert abs(torch.corrcoef(noise)[0, 1]) < 0.05
+def teachers_at(hospital):
+    return {path.read_bytes() for path in hospital.data.folder.glob("teachers/*")}
 
 
-@pytest.mark.parametrize(("value", "length"), [(1e6, 3), (-5.0, 0), (math.nan, 0)])
-def test_the_site_clips_whatever_the_codec_returns(make_site, scans, monkeypatch, value, length):
-    size = ask(scans).code_size
-    monkeypatch.setattr(LowPassCodec, "encode", lambda self, _: torch.full((size,), value))
-    sums = answer(make_site("site"), ask(scans, "aggregator"), scans).sums
-    assert sums.norm(dim=1).tolist() == pytest.approx([length] * 2, rel=1e-4)
+@pytest.mark.parametrize(("per_site", "sensitivity"), [(None, 1), (2, math.sqrt(2))])
+def test_emptying_a_patient_changes_one_teacher_within_the_sensitivity(
+    hospital, vote, tmp_path, per_site, sensitivity
+):
+    whole = vote(hospital, per_site=per_site)
+    for patient in hospital.data.patients:
+        other = hospital.with_patients(tmp_path / patient, **{patient: []})
+        other.data.folder.mkdir()
+        shutil.copy(hospital.data.folder / "deal.json", other.data.folder)
+        moved = (vote(other, per_site=per_site) - whole).norm(dim=1)
+        assert 0 < moved.max() <= sensitivity + 1e-5
+        assert len(teachers_at(hospital) - teachers_at(other)) == 1
 
 
-@pytest.mark.parametrize("trust", ["site", "aggregator"])
-def test_a_repeated_request_is_answered_from_the_ledger(make_site, scans, monkeypatch, trust):
-    first = answer(make_site("site"), ask(scans, trust), scans)
-    monkeypatch.setattr(Teacher, "vote", None)
-    second = answer(make_site("site"), ask(scans, trust), scans)
-    assert torch.equal(first.sums, second.sums)
-    assert first.statement == second.statement
+def test_the_site_clips_whatever_the_codec_returns(hospital, vote, monkeypatch):
+    for epsilon, (value, length) in enumerate([(1e6, 3), (-5.0, 0), (math.nan, 0)], 1):
+        code = torch.full((CODEC.size((1, 1, 1, 1)),), value)
+        monkeypatch.setattr(LowPassCodec, "encode", lambda self, _, code=code: code)
+        lengths = vote(hospital, epsilon=float(epsilon)).norm(dim=1)
+        assert lengths.tolist() == pytest.approx([length] * 2, rel=1e-4)
 
 
-def test_a_teacher_is_not_reused_once_its_scans_are_refiled(make_site, scans):
-    site = make_site("site")
-    answer(site, ask(scans), scans)
-    a, b, c = site.patients
-    swapped = {a: site.patients[b], b: site.patients[a], c: site.patients[c]}
-    assert sum(t.is_ready() for t in teachers(replace(site, patients=swapped), ask(scans))) == 1
+def test_a_teacher_is_not_reused_once_its_scans_are_refiled(hospital, vote, monkeypatch):
+    vote(hospital)
+    (a, first), (b, second), _ = hospital.data.patients.items()
+    trained, train = [], Teacher.train
+    monkeypatch.setattr(Teacher, "train", lambda self: trained.append(self.cases) or train(self))
+    vote(hospital.with_patients(hospital.data.folder, **{a: second, b: first}), epsilon=1.0)
+    assert {*trained} == {tuple(first), tuple(second)}
 
 
-def test_a_site_refuses_to_vote_in_another_code(make_site, scans):
-    site, other = make_site("site"), replace(CODEC, weights={"extra": torch.ones(1)})
+def test_a_stored_vote_is_not_sent_for_other_patients(hospital, vote):
+    """This ledger, like the first release's, does not list them."""
+    vote(hospital)
+    with pytest.raises(MedprivError, match="patient list"):
+        vote(hospital.with_patients(hospital.data.folder, newcomer=[]))
+
+
+def test_a_site_refuses_to_vote_in_another_code(hospital, vote):
     with pytest.raises(MedprivError, match="different codes"):
-        answer(site, ask(scans), scans, other)
-    assert site.ledger.open().runs() == []
+        vote(hospital, replace(CODEC, weights={"extra": torch.ones(1)}))
+    assert hospital.runs == []

@@ -1,7 +1,7 @@
 import torch
 from torch.nn import functional
 
-from medpriv.coordinator.probe import towards_prior
+from medpriv.features.directions import towards_prior
 
 
 def unit_rows(generator):

@@ -6,15 +6,11 @@ import pytest
 import torch
 
 from medpriv import load_model
-from medpriv.audit.sites import AuditSites
-from medpriv.coordinator.validation import noisy_scores
+from medpriv.methods.validation.site import ValidationSite
 from medpriv.privacy.randomness import Randomness
-from medpriv.protocol.validation import Candidate, ValidationRequest
-from medpriv.site.validation import Validator
-from medpriv.study.config_file import load_config
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
-from medpriv.volumes.scans import Task, read_image
+from medpriv.volumes.scans import read_image
 from tests.helpers import medpriv, on_backbone, read_rows, read_statement, train, write_rows
 
 
@@ -44,8 +40,8 @@ def true_dice(folder, cases):
     ("method", "trust"),
     [
         ("pate", "aggregator"),
-        ("dpsgd", "site"),
-        ("federated", "secure_sum"),
+        pytest.param("dpsgd", "site", marks=pytest.mark.slow),
+        pytest.param("federated", "secure_sum", marks=pytest.mark.slow),
         ("nonprivate", "site"),
     ],
 )
@@ -70,9 +66,11 @@ def test_without_noise_candidates_get_their_true_scores(
 ):
     monkeypatch.setattr(Randomness, "normal", lambda _, shape: torch.zeros(shape).double())
     kinds = {"head": on_backbone(backbone), "mean": ["--method", "dpsgd", "--dpsgd.per_site"]}
+    kinds["mean"] += ["--dpsgd.schedule", "constant", "--dpsgd.sampling_rate", 1]
     for name, more in kinds.items():
-        assert train(config, tmp_path / name, *more) == 0
+        assert train(config, tmp_path / name, *more, "--privacy.epsilon", 500) == 0
     models = [tmp_path / name / "release/model" for name in kinds]
+    monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / "other"))  # These are other phantoms.
     places = ["--config", config, "--data.cases", cases, "--output", tmp_path / "scores"]
     assert medpriv("validate", *places, "--model", *models) == 0
     found = validation_of(tmp_path / "scores")["models"]
@@ -84,12 +82,11 @@ def test_without_noise_candidates_get_their_true_scores(
 
 @pytest.mark.slow
 def test_training_on_validation_patients_adds_to_what_they_have_spent(
-    config, cases, tmp_path, capsys
+    config, cases, finished, tmp_path, capsys
 ):
     standing = ["--privacy.ledgers", tmp_path / "ledgers", "--privacy.lifetime_epsilon", 12]
     rows = read_rows(cases)
     only = write_rows(tmp_path / "only.csv", [row for row in rows if row["split"] != "train"])
-    assert train(config, tmp_path / "first") == 0
     later = [
         "validate",
         "--config",
@@ -98,7 +95,7 @@ def test_training_on_validation_patients_adds_to_what_they_have_spent(
         only,
         *standing,
         "--model",
-        tmp_path / "first/release/model",
+        finished / "release/model",
     ]
     assert medpriv(*later, "--output", tmp_path / "scores") == 0
     assert medpriv(*later, "--output", tmp_path / "again") == 2
@@ -128,23 +125,29 @@ def test_validation_patients_are_never_trained_on_or_given_to_a_coordinator(
 @pytest.mark.slow
 @pytest.mark.usefixtures("repeatable_keys")
 def test_the_interval_holds_the_true_mean_95_times_in_100(config, finished, tmp_path, monkeypatch):
+    """Each copy of the model gets noise of its own."""
+    spec = PhantomSpec(sites=1, patients_per_site=1, public=0, test=0, size=16, validation=20)
+    rows = read_rows(write_phantoms(spec, tmp_path / "cohort"))
+    cases = write_rows(tmp_path / "cases.csv", [row for row in rows if row["split"] != "train"])
     truth = torch.rand(20, 2, generator=torch.manual_seed(0)) * 0.5 + 0.4
-    monkeypatch.setattr(Validator, "scores", lambda self, model, cases: truth[cases[0]].tolist())
-    model, task = load_model(finished / "release/model"), Task(channels=["a"], classes=["b", "c"])
+    dice = dict(zip(read_manifest(cases).sites("validation")["SiteA"], truth.tolist(), strict=True))
+    monkeypatch.setattr(ValidationSite, "scores", lambda _, __, own: dice[own[0].patient][:1])
+    given = [
+        "--config",
+        config,
+        "--data.cases",
+        cases,
+        "--model",
+        *[finished / "release/model"] * 8,
+    ]
     scores = []
-    for draw in range(200):
-        sites = AuditSites(load_config(config), tmp_path / str(draw))
-        request = ValidationRequest(
-            task=task, sites=[], candidates=[Candidate.of(model)], **sites.terms
-        )
-        site = Validator(sites.target({str(n): [n] for n in range(20)}), request)
-        scores += noisy_scores(
-            request, sites.merged(request, site.summed(site.votes([model]))), {"": ""}
-        )
-    held = [low <= truth.mean() <= high for low, high in (score.interval for score in scores)]
-    print(f"The interval held in {sum(held)} of 200 draws.")
+    for draw in range(25):
+        monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / f"home {draw}"))
+        assert medpriv("validate", *given, "--output", tmp_path / str(draw)) == 0
+        scores += validation_of(tmp_path / str(draw))["models"]
+    held = [low <= truth[:, 0].mean() <= high for low, high in (s["interval"] for s in scores)]
     assert 0.91 <= fmean(held) <= 0.985
-    assert stdev(score.dice for score in scores) == pytest.approx(scores[0].noise_sd, rel=0.15)
+    assert stdev(s["dice"] for s in scores) == pytest.approx(scores[0]["noise_sd"], rel=0.15)
 
 
 def test_a_resumed_run_does_not_pay_for_a_second_validation(
@@ -153,7 +156,7 @@ def test_a_resumed_run_does_not_pay_for_a_second_validation(
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("medpriv.study.run.write_report", None)
         train(config, tmp_path, "--data.cases", cases)
-    assert train(config, tmp_path, "--data.cases", cases, "--model.training.steps", 5) == 2
-    assert "already asked for a validation" in capsys.readouterr().err
+    assert train(config, tmp_path, "--data.cases", cases, "--model.largest_component") == 2
+    assert "validation.asked" in capsys.readouterr().err
     assert train(config, tmp_path, "--data.cases", cases) == 0
     assert read_statement(tmp_path)["epsilon"] == 8
