@@ -102,12 +102,9 @@ def rounds_trial(forecast: Forecast, present: torch.Tensor, folder: Path) -> Tri
     # A group has a second patient, who is there in both runs.
     names = list(map(str, range(count * (1 + any(stage.groups for stage in stages)))))
     patients: dict[str, Any] = dict.fromkeys(names)
-    target, hands = (
-        SiteData(TARGET, patients, folder, folder),
-        [names[n::count] for n in range(count)],
-    )
+    hands = [names[first::count] for first in range(count)]
     if deal := forecast.method.load("deal"):
-        hands = [hand.patients for hand in deal(target, count)]
+        hands = [hand.patients for hand in deal(SiteData(TARGET, patients, folder, folder), count)]
     for number, hand in enumerate(hands):
         patients[hand[0]] = [(number, _STRENGTH**2 * bool(present[number]))]
         if len(names) > count:

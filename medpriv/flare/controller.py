@@ -41,9 +41,8 @@ class StudyController(Controller):
             config = load_config(self._config)
             clients = fl_ctx.get_engine().get_clients()
             self._connected = {client.name for client in clients} & {*config.site_names}
-            if config.privacy.trust == "secure_sum" and (
-                away := {*config.site_names} - self._connected
-            ):
+            away = {*config.site_names} - self._connected
+            if away and config.privacy.trust == "secure_sum":
                 raise MedprivError(
                     f"A secure sum needs every site, and {', '.join(sorted(away))} is not "
                     "connected. Nothing was asked. Submit the job again when it is."

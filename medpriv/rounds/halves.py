@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 import torch
 
 from medpriv.models.cost import ROUND_SECONDS, Cost, SiteSizes
-from medpriv.rounds.messages import Tensors, below, prefixed
+from medpriv.rounds.messages import Tensors, below
 from medpriv.rounds.method import Method
 from medpriv.rounds.plan import Request, Stage
 from medpriv.volumes.geometry import Array, Grid
@@ -97,10 +97,10 @@ class NoisySum:
 
     def as_state(self) -> Tensors:
         sizes = torch.tensor([self.noise_sd, self.count], dtype=torch.float64)
-        sites = {
-            f"{n}/{site}": t for site, s in self.by_site.items() for n, t in s.as_state().items()
-        }
-        return {"total": self.total, "sizes": sizes} | prefixed(sites=sites)
+        state = {"total": self.total, "sizes": sizes}
+        for site, own in self.by_site.items():
+            state |= {f"sites/{part}/{site}": t for part, t in own.as_state().items()}
+        return state
 
     @classmethod
     def from_state(cls, state: Tensors) -> Self:

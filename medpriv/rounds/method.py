@@ -61,8 +61,9 @@ class Method:
     name: str
     #: It has a ``request``, a ``site`` and a ``coordinator``, and may have a ``forecast``, a
     #: ``later`` run, an ``audit`` and a ``deal``. Each is given itself, or as ``module:Name``,
-    #: which is loaded from ``package`` on first use.
+    #: which is loaded from its folder on first use.
     parts: Mapping[str, Any]
+    #: The folder's module. It is filled in when the method is found.
     package: str = ""
     #: What a ledger calls its runs, if not by its name. It must never change.
     purpose: str = ""
@@ -104,7 +105,8 @@ class Method:
 @cache
 def methods() -> dict[str, Method]:
     """Return the built-in methods, and those that were registered."""
-    return {name: import_module(f"medpriv.methods.{name}").METHOD for name in _built_in()}
+    folders = (import_module(f"medpriv.methods.{name}") for name in _built_in())
+    return {own.METHOD.name: replace(own.METHOD, package=own.__name__) for own in folders}
 
 
 def find_method(name: str) -> Method:

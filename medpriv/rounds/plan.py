@@ -41,7 +41,8 @@ class Stage:
     radius: float = 1.0
     normalise: bool = False
     nonnegative: bool = False
-    #: If set, a site deals its patients into at most this many groups, and each group contributes.
+    #: If set, a site's half deals its patients into this many groups, and each group contributes.
+    #: At a site with no more patients than that, each must be a group alone.
     groups: int | None = None
     #: Each patient's chance to be in a round.
     rate: float = 1.0

@@ -113,10 +113,7 @@ class SiteConfig(Identities):
         allowed = config.policy.allowed_methods + plugins * (config.policy.methods is None)
         if unknown := {*allowed} - methods().keys():
             raise MedprivError(f"{path}: policy.methods names {min(unknown)}, which is no method.")
-        paths = config.model_dump(
-            include={"cases", "folder", "ledger", "roster", "teachers", "scratch"}
-        )
-        places = {key: home / place for key, place in paths.items() if place}
+        places = {key: home / place for key, place in config if isinstance(place, Path)}
         names = (str(home / n) if (home / n).is_dir() else n for n in config.policy.backbones)
         policy = config.policy.model_copy(update={"backbones": tuple(names), "methods": allowed})
         return config.model_copy(update={**places, "policy": policy})

@@ -46,9 +46,7 @@ def check_cost(cost: Cost, policy: Policy) -> None:
         "max_memory_gigabytes": cost.gigabytes,
         "max_disk_gigabytes": cost.disk / 1e9,
     }
-    if passed := [
-        f"policy.{key}" for key, asked in amounts.items() if asked > getattr(policy, key)
-    ]:
+    if passed := [f"policy.{key}" for key in amounts if amounts[key] > getattr(policy, key)]:
         raise MedprivError(f"it would take about {cost}, which is above {' and '.join(passed)}")
 
 
@@ -78,9 +76,8 @@ def _check_networks(request: Request, policy: Policy) -> None:
     for network, training, features in request.networks():
         if features:
             features.require_channels(len(task.channels))
-        if kind_of(network).inputs(network, task) != (
-            features.components if features else len(task.channels)
-        ):
+        inputs = features.components if features else len(task.channels)
+        if kind_of(network).inputs(network, task) != inputs:
             raise MedprivError("its network does not fit its features")
         if training and training.steps > policy.max_steps:
             raise MedprivError(f"it asks for {training.steps} steps, above policy.max_steps")

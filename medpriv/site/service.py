@@ -75,9 +75,8 @@ class SiteService(Site):
         config, note = self.config, self.config.folder / "site.json"
         cap = Cap.given(config.lifetime_epsilon, config.lifetime_delta)
         if not note.exists():
-            write_json(
-                note, {"format": FORMAT, "ledger": LedgerBinding(config.ledger, cap).open().id}
-            )
+            first = LedgerBinding(config.ledger, cap).open()
+            write_json(note, {"format": FORMAT, "ledger": first.id})
         binding = LedgerBinding(config.ledger, cap, read_json(note, version=FORMAT)["ledger"])
         binding.open()
         known = {entry.run.id[:32] for entry in binding.entries()}
@@ -117,10 +116,11 @@ class SiteService(Site):
         return max(_LEAST_SECONDS, _TIME_MARGIN * whole.seconds)
 
     def _open(self, question: Question) -> tuple[SiteData, LedgerBinding]:
-        config, request, split = self.config, question.request, question.method.split
+        config, request = self.config, question.request
+        task, split = request.task, question.method.split
         if request.delta > (config.lifetime_delta or 1):
             raise MedprivError(f"its delta of {request.delta:g} is above the lifetime cap")
-        manifest = read_manifest(config.cases, sequences=request.task.channels)
+        manifest = read_manifest(config.cases, sequences=task.channels)
         if not (patients := manifest.sites(split).get(config.name)):
             raise MedprivError(f"{config.cases}: no {split} row has the site {config.name}.")
         check_target(request.epsilon, request.delta, len(patients))
@@ -134,9 +134,7 @@ class SiteService(Site):
         check_cost(cost(sizes), self.policy)
         # Both splits are checked, which finds one person's scan under two IDs.
         cases = [c for c in manifest.cases if c.site == config.name and c.split in PRIVATE_SPLITS]
-        survey = survey_cases(
-            cases, len(request.task.channels), request.task, self.progress, config
-        )
+        survey = survey_cases(cases, len(task.channels), task, self.progress, config)
         survey.require_sound().warn()
         own = [finding for finding in survey.findings if finding.case.split == split]
         raise_faults(list(_too_large(own, largest)))

@@ -68,7 +68,7 @@ def test_a_site_refuses_before_it_spends(asked, capsys):
         "noise_multiplier": lambda body: body.update(noise_multiplier=0),
         "code size": lambda body: body.update(code_size=5),
         "codec": lambda body: body["codec"].update(kind="my.module.Codec"),
-        "different codes": lambda body: body["codec"].update(blur=3),
+        "its codec": lambda body: body["codec"].update(blur=3),
         "names a file": lambda body: body.update(codec={"kind": "pca", "file": "codec.bin"}),
         "norm": lambda body: body["teachers"]["network"].update(norm="batch"),
         "too large": lambda body: body["teachers"]["network"].update(channels=[4, 10**6]),

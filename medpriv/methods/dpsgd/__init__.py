@@ -6,7 +6,6 @@ from medpriv.rounds.method import NO_SECURE_SUM, Method
 
 METHOD = Method(
     name="dpsgd",
-    package=__name__,
     parts={
         "request": "request:DpsgdRequest",
         "site": "site:DpsgdSite",

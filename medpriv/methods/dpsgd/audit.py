@@ -46,27 +46,12 @@ def callback_trial(forecast: Forecast, present: torch.Tensor, folder: Path) -> T
     ids = torch.arange(len(present)).repeat_interleave(_CROPS)
     callback = DifferentialPrivacy(**plan.settings.model_dump(), patient_ids=ids)
     callback._options.record.throwaway = Register(folder)
-    module, crops = (
-        _Linear(len(present)),
-        _crops(present, plan.settings.max_grad_norm).flatten(0, 1),
-    )
-    loader: DataLoader[Any] = DataLoader(crops, batch_size=_CROPS)  # type: ignore[arg-type]
-    fit(
-        module,
-        loader,
-        plan.steps,
-        accelerator=forecast.study.recipe.accelerator,
-        callbacks=[callback],
-    )
-    return _scored(module.noisy, SiteStatement.from_json(callback.statement()["sites"]["local"]))
-
-
-def _crops(present: torch.Tensor, clip_norm: float) -> torch.Tensor:
-    """An empty record's crops are zero, and so is their gradient."""
-    return torch.diag(present * _STRENGTH * clip_norm)[:, None].expand(-1, _CROPS, -1)
-
-
-def _scored(noisy: list[torch.Tensor], statement: SiteStatement) -> Trial:
-    """Average the steps, giving more weight to those that declare less noise."""
+    module = _Linear(len(present))
+    # An empty record's crops are zero, and so is their gradient.
+    crops: Any = torch.diag(present * _STRENGTH * plan.settings.max_grad_norm)[ids]
+    loader, device = DataLoader(crops, batch_size=_CROPS), forecast.study.recipe.accelerator
+    fit(module, loader, plan.steps, accelerator=device, callbacks=[callback])
+    statement = SiteStatement.from_json(callback.statement()["sites"]["local"])
+    # Steps that declare less noise get more weight.
     trust = [e.noise_multiplier**-2 for e in statement.runs[0].events for _ in range(e.count)]
-    return torch.tensor(trust) / sum(trust) @ torch.stack(noisy), statement
+    return torch.tensor(trust) / sum(trust) @ torch.stack(module.noisy), statement

@@ -30,8 +30,7 @@ class DpsgdForecast(Forecast):
             precision = sum(e.count / e.noise_multiplier**2 for e in budget.events)
         else:  # Later levels follow the data. Take that of a last step with an equal share left.
             used = (1 - plan.last_share) * (1 - 1 / plan.steps)
-            precision = (
-                plan.steps / (schedule.multiplier(Position(plan.steps - 1, used), 1) or 1) ** 2
-            )
+            last = schedule.multiplier(Position(plan.steps - 1, used), 1) or 1
+            precision = plan.steps / last**2
         ratio = plan.rate * plan.patients * math.sqrt(precision / len(self.study.trained_at))
         return Noise(schedule.multiplier(Position(), 1) or 0, ratio)

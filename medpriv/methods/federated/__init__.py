@@ -5,7 +5,6 @@ from medpriv.rounds.method import Method
 
 METHOD = Method(
     name="federated",
-    package=__name__,
     parts={
         "request": "request:FederatedRequest",
         "site": "site:FederatedSite",

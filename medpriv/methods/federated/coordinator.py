@@ -44,9 +44,8 @@ class Federated(RoundsCoordinator[FederatedRequest]):
 
     def update(self, stage: Stage, step: int, state: Tensors, answer: NoisySum) -> Tensors:
         if stage.name == CHOOSE:
-            return state | {
-                "is_better": torch.tensor(is_better(float(answer.mean), answer.noise_on_mean))
-            }
+            is_kept = is_better(float(answer.mean), answer.noise_on_mean)
+            return state | {"is_better": torch.tensor(is_kept)}
         training, own = self.request.training, self.recipe.own.federated
         moved = ProximalStep(own, training.learning_rate, training.steps, state["state"].clone())
         if training.smooth_kernels:
@@ -58,16 +57,17 @@ class Federated(RoundsCoordinator[FederatedRequest]):
         model = self.maker.new_model()
         taught = bool(state.get("is_better", False)) if self.request.choice_share else None
         if taught is not False:
-            trained = freeze(model.network, self.request.training.freeze)
-            vector_to_parameters(state["state"][0].clone(), trained)
+            self._put_trained(model.network, state)
         return Product(model, stated={"taught": taught})
 
     def _network(self, state: Tensors) -> torch.nn.Module:
         network = build_network(self.request.network, self.request.task)
         vector_to_parameters(state["start"].clone(), network.parameters())
-        vector_to_parameters(
-            state["state"][0].clone(), freeze(network, self.request.training.freeze)
-        )
+        return self._put_trained(network, state)
+
+    def _put_trained(self, network: torch.nn.Module, state: Tensors) -> torch.nn.Module:
+        trained = freeze(network, self.request.training.freeze)
+        vector_to_parameters(state["state"][0].clone(), trained)
         return network
 
 

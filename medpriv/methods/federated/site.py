@@ -41,9 +41,8 @@ class FederatedSite(SiteHalf[FederatedRequest]):
 
     def prepare(self, stage: Stage, setup: Tensors, cache: Path) -> None:
         request, is_rounded = self.request, self.data.precision == "bf16-mixed"
-        network = build_network(request.network, request.task).to(
-            pick_device(self.data.accelerator)
-        )
+        network = build_network(request.network, request.task)
+        network.to(pick_device(self.data.accelerator))
         loss = training_module(request.training, network, request.task).loss
         self._objective = PureObjective(network, loss, bfloat16=is_rounded)
         self._scans = self.data.training_scans(request, setup, cache)
@@ -56,10 +55,8 @@ class FederatedSite(SiteHalf[FederatedRequest]):
                 gain = dice_gain(*both, request.network, request.task, self._scans[patient.name])
                 yield torch.tensor([[gain / CLAMP]])
             return
-        sampler, count = (
-            PatchSampler(request.network.patch, request.training),
-            request.training.batch_size,
-        )
+        sampler = PatchSampler(request.network.patch, request.training)
+        count = request.training.batch_size
         drawn = ((self._scans[each.name], np.random.default_rng(each.seed)) for each in lot)
         patients = (Patient([sampler.batch(scans, count, rng)], 0, 0) for scans, rng in drawn)
         for block in self._objective.gradients(patients):

@@ -13,7 +13,6 @@ class _Pooled(MethodConfig):
 
 METHOD = Method(
     name="nonprivate",
-    package=__name__,
     parts={"site": "site:PlainSite", "coordinator": "coordinator:Plain"},
     purpose="Training without noise",
     how="All patients were pooled and no noise was added.",

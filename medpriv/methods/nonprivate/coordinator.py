@@ -25,8 +25,7 @@ class Plain(Coordinator):
 
     def run(self) -> tuple[Product, Statement]:
         study, maker, model = self.study, self.maker, self.maker.new_model()
-        site = study.local_site(
-            POOLED_SITE, TrainingRequest(**study.terms, **maker.training_terms())
-        )
+        request = TrainingRequest(**study.terms, **maker.training_terms())
+        site = study.local_site(POOLED_SITE, request)
         site.train(model.network, maker.tensors, maker.digest(), maker.seed)
         return Product(model), Statement.without_privacy(study.sizes)

@@ -5,7 +5,6 @@ from medpriv.rounds.method import Method
 
 METHOD = Method(
     name="pate",
-    package=__name__,
     parts={
         "request": "request:VoteRequest",
         "site": "site:PateSite",

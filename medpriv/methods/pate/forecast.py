@@ -55,19 +55,16 @@ class PateForecast(Forecast):
 
     def at_coordinator(self) -> Cost:
         study, public, voted = self.study, self.study.public, len(self.request.scans)
-        training, prepared = (
-            study.recipe.model.training,
-            cost.preparing(public, study.task, stored=True),
-        )
+        training = study.recipe.model.training
+        prepared = cost.preparing(public, study.task, stored=True)
         student = study.describing(public).times(voted * cost.LESION_SLICES)
         if not study.features:
             student = study.training_in_public(training.steps, training.batch_size)
         # Decoding and snapping a label take about three times as long as preparing its scan.
         labels = replace(prepared, seconds=3 * prepared.seconds).times(voted)
         labels += study.labelling(public).times(public.count - voted)
-        return self._fitting() + (labels + replace(student, disk=0)).times(
-            1 + (study.recipe.styles or 0)
-        )
+        students = 1 + (study.recipe.styles or 0)
+        return self._fitting() + (labels + replace(student, disk=0)).times(students)
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -27,8 +27,6 @@ from medpriv.volumes.geometry import MAX_VALUES, Grid
 from medpriv.volumes.store import ScanIdentity
 
 _SLICES_A_CELL = 2
-
-
 _Row = tuple[float, float, float, float]
 
 
@@ -80,25 +78,10 @@ class VoteRequest(Request):
         """A study's requests share their teachers."""
         return digest([self.study, self.teachers.per_site])[:16]
 
-    def mask_shapes(self) -> list[tuple[int, ...]]:
-        return [(len(self.task.classes), *scan.shape) for scan in self.scans]
-
-    def require_codec(self, codec: Codec) -> None:
-        if codec.sha256() != self.codec_sha256 or codec.settings != self.codec:
-            raise MedprivError(
-                f"The request is for codec {self.codec_sha256[:12]}, not {codec.sha256()[:12]}. "
-                "Votes in different codes cannot be added."
-            )
-
-    def setup_of(
-        self,
-        codec: Codec,
-        images: Iterable[torch.Tensor],
-        start: Mapping[str, torch.Tensor] | None = None,
-    ) -> Tensors:
+    def setup_of(self, codec: Codec, images: Iterable[torch.Tensor], start: Tensors) -> Tensors:
         """The codec and the prepared public scans travel along, so a site needs nothing else."""
         tensors = {f"codec.{name}": weight for name, weight in codec.weights.items()}
-        tensors |= {f"start.{name}": weight for name, weight in (start or {}).items()}
+        tensors |= {f"start.{name}": weight for name, weight in start.items()}
         for number, image in enumerate(images):
             values, corner = Cropped.of_image(self._voted_slices(image))
             deflated = bytearray(zlib.compress(values.T.swapaxes(2, 3).tobytes(), 1))
@@ -108,9 +91,11 @@ class VoteRequest(Request):
 
     def codec_in(self, setup: Tensors) -> Codec:
         codec = make_codec(self.codec, below("codec", setup, "."))
-        self.require_codec(codec)
+        if codec.sha256() != self.codec_sha256:
+            raise MedprivError("its codec is not the one that it names")
+        shapes = {(len(self.task.classes), *scan.shape) for scan in self.scans}
         try:
-            sizes = [len(codec.encode(torch.ones(shape))) for shape in set(self.mask_shapes())]
+            sizes = [len(codec.encode(torch.ones(shape))) for shape in shapes]
         except (KeyError, RuntimeError, ValueError, IndexError) as error:
             raise MedprivError("its codec's weights do not fit that codec") from error
         if max(sizes) != self.code_size:
@@ -120,9 +105,8 @@ class VoteRequest(Request):
     def start_in(self, setup: Tensors) -> dict[str, torch.Tensor]:
         if not self.start_sha256 or self.originals:
             return {}
-        start = weights_for(
-            build_network(self.teachers.network, self.task), below("start", setup, ".")
-        )
+        network = build_network(self.teachers.network, self.task)
+        start = weights_for(network, below("start", setup, "."))
         if tensors_sha256(start) != self.start_sha256:
             raise MedprivError("its starting weights are not those that it names")
         return start

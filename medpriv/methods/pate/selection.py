@@ -24,15 +24,11 @@ def affordable_scans(recipe: Recipe, sizes: Mapping[str, int], available: int) -
 def noise_on_code(recipe: Recipe, sizes: Mapping[str, int], scans: int) -> float:
     """Return the noise on each number of the mean code, in a vote on this many scans."""
     own, parties = recipe.own, recipe.parties(sizes, lambda _: "")
-    stage = Stage(
-        "vote", (scans, 1), nonnegative=own.codec.nonnegative, groups=own.teachers.per_site
-    )
-    plan = Plan(
-        Request(**recipe.terms("", Task(channels=["any"], classes=["any"]), parties)), [stage]
-    )
-    return plan.noise_on_sum(plan.rounds[0], sizes.values()) / sum(
-        map(stage.contributors, sizes.values())
-    )
+    groups, task = own.teachers.per_site, Task(channels=["any"], classes=["any"])
+    stage = Stage("vote", (scans, 1), nonnegative=own.codec.nonnegative, groups=groups)
+    plan = Plan(Request(**recipe.terms("", task, parties)), [stage])
+    teachers = sum(map(stage.contributors, sizes.values()))
+    return plan.noise_on_sum(plan.rounds[0], sizes.values()) / teachers
 
 
 def representative_scans(images: Iterable[torch.Tensor], count: int) -> list[int]:

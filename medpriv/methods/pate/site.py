@@ -45,9 +45,8 @@ class PateSite(SiteHalf[VoteRequest]):
         workers = min(teachers, site.workers)
         threads = site.threads if workers == 1 else 1
         own = cost.preparing(site.scans, task, stored=True).times(site.scans.count / teachers)
-        one = (
-            own + cost.training(spec.network, spec.training, task, threads) + Cost(150 * cost.CALL)
-        )
+        one = own + cost.training(spec.network, spec.training, task, threads)
+        one += Cost(150 * cost.CALL)
         shapes = [voted_shape(scan.shape, spec.network, request.codec) for scan in request.scans]
         for shape in shapes:
             one += cost.inference(spec.network, shape, task, threads)
@@ -93,14 +92,12 @@ class PateSite(SiteHalf[VoteRequest]):
             if not data.outside:
                 raise MedprivError("it asks for this site's own teachers, and its config has none")
             return outside_teachers(data.outside, request, patients)
-        count = request.teachers.count(len(patients))
+        spec = request.teachers
         places, device = (data.folder / "teachers", cache), (data.accelerator, data.precision)
         start, teachers = self._start_file(cache) if request.start_sha256 else None, []
-        for hand in hands_at(data, count):
+        for hand in hands_at(data, spec.count(len(patients))):
             cases = tuple(case for patient in hand.patients for case in patients[patient])
-            teachers.append(
-                Teacher(request.task, cases, request.teachers, hand.seed, *places, *device, start)
-            )
+            teachers.append(Teacher(request.task, cases, spec, hand.seed, *places, *device, start))
         return teachers
 
     def _start_file(self, cache: Path) -> Path:

@@ -70,9 +70,7 @@ class Vote(RoundsCoordinator[VoteRequest]):
             "code_size": self._code_size(self.codec),
             "scans": [self.study.scans[index].identity for index in self.chosen],
             "start_sha256": tensors_sha256(self.teachers_start) if self.teachers_start else None,
-            "originals": list(map(self._original, self.chosen))
-            if self.own.teachers.outside
-            else (),
+            "originals": [self._original(at) for at in self.chosen if self.own.teachers.outside],
         }
 
     def stages(self) -> list[str]:
@@ -132,11 +130,8 @@ class Vote(RoundsCoordinator[VoteRequest]):
     def _unfitted(self) -> Codec:
         """An autoencoder's size is known without the minute that it takes to train."""
         settings = self.own.codec
-        return (
-            make_codec(settings)
-            if settings.kind == "autoencoder" and not settings.file
-            else self.codec
-        )
+        is_slow = settings.kind == "autoencoder" and not settings.file
+        return make_codec(settings) if is_slow else self.codec
 
     def _original(self, index: int) -> Original:
         grid, name = self.study.scans[index].grid, self.study.label_names[index].as_posix()

@@ -4,7 +4,6 @@ from medpriv.rounds.method import Method
 
 METHOD = Method(
     name="probe",
-    package=__name__,
     parts={
         "request": "request:ProbeRequest",
         "site": "site:ProbeSite",

@@ -4,7 +4,6 @@ from medpriv.rounds.method import Method
 
 METHOD = Method(
     name="validation",
-    package=__name__,
     parts={
         "request": "request:ValidationRequest",
         "site": "site:ValidationSite",

@@ -66,19 +66,12 @@ class Validation(RoundsCoordinator[ValidationRequest]):
         return state, self.request.setup_of(list(self.models.values()))
 
     def finish(self, state: Tensors) -> Product:
-        votes, scale, classes = (
-            NoisySum.from_state(state),
-            self.request.vote_scale,
-            self.study.task.classes,
-        )
+        votes, scale = NoisySum.from_state(state), self.request.vote_scale
         means = (votes.mean.view(len(self.models), -1) / scale + 0.5).tolist()
-        sizes = round(votes.count), votes.noise_on_mean / scale
-        scores = [
-            NoisyScore(
-                name, model.digest(), sizes[0], dict(zip(classes, row, strict=True)), sizes[1]
-            )
-            for (name, model), row in zip(self.models.items(), means, strict=True)
-        ]
+        patients, noise, scores = round(votes.count), votes.noise_on_mean / scale, []
+        for (name, model), row in zip(self.models.items(), means, strict=True):
+            by_class = dict(zip(self.study.task.classes, row, strict=True))
+            scores.append(NoisyScore(name, model.digest(), patients, by_class, noise))
         content = {"format": FORMAT, **scores[0].to_json(), "models": [s.to_json() for s in scores]}
         write_json(self.study.draft / "validation.json", content)
         return Product(validated=scores, stated={"limits": (_MODELS_LIMIT,)})

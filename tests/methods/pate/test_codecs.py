@@ -117,11 +117,11 @@ def test_pcas_predicted_error_and_best_rank_agree_with_simulation(noise):
     best = best_rank(eigenvalues, noise)
     ranks = [best // 2, best * 3 // 4, best, best * 4 // 3, best * 2]
     simulated = [error(noisy[:, :rank] @ basis[:rank]) for rank in ranks]
-    predicted = [predicted_error(eigenvalues, rank, noise, shrunk=False) for rank in ranks]
+    predicted = [rank * noise**2 + float(eigenvalues[rank:].sum()) for rank in ranks]
     assert simulated == pytest.approx(predicted, rel=0.02)
     assert ranks[np.argmin(simulated)] == best
     codec = PcaCodec.from_rows(SMALL_PCA, rows[: len(rows) // 4], noise)
     shrunk = error(codec.reconstruct(noisy[:, :best], noise))
     assert codec.rank == best
-    assert shrunk == pytest.approx(predicted_error(eigenvalues, best, noise, shrunk=True), rel=0.02)
+    assert shrunk == pytest.approx(predicted_error(eigenvalues, best, noise), rel=0.02)
     assert shrunk < min(simulated)

@@ -22,7 +22,7 @@ def image():
 )
 def test_a_site_gets_the_slices_that_its_teachers_need(image, patch, slices):
     request = ask([image], network={"patch": patch, "channels": (2, 2)})
-    (arrived,) = request.images_in(setup := request.setup_of(CODEC, [image]))
+    (arrived,) = request.images_in(setup := request.setup_of(CODEC, [image], {}))
     assert (arrived - image[..., slices]).abs().max() <= STEP / 2 + 1e-5
     assert len(tensor_bytes(setup)) < arrived.numel() / 2
 
@@ -41,4 +41,4 @@ def test_a_site_gets_the_slices_that_its_teachers_need(image, patch, slices):
 def test_a_scan_that_is_not_what_its_request_says_is_refused(image, change):
     request = ask([image])
     with pytest.raises(MedprivError, match="scan0"):
-        list(request.images_in(request.setup_of(CODEC, [image]) | change))
+        list(request.images_in(request.setup_of(CODEC, [image], {}) | change))

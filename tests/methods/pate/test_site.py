@@ -20,7 +20,7 @@ def vote(cohort):
 
     def sums(hospital, codec=CODEC, epsilon=8.0, **teachers):
         request = ask(images, **teachers).model_copy(update={"epsilon": epsilon})
-        return hospital.sums("pate", request, request.setup_of(codec, images))
+        return hospital.sums("pate", request, request.setup_of(codec, images, {}))
 
     return sums
 
@@ -73,6 +73,6 @@ def test_a_stored_vote_is_not_sent_for_other_patients(hospital, vote):
 
 
 def test_a_site_refuses_to_vote_in_another_code(hospital, vote):
-    with pytest.raises(MedprivError, match="different codes"):
+    with pytest.raises(MedprivError, match="its codec"):
         vote(hospital, replace(CODEC, weights={"extra": torch.ones(1)}))
     assert hospital.runs == []

@@ -23,6 +23,7 @@ from medpriv.support.spec import STORED
 from medpriv.volumes.preparing import resize
 
 FORMAT = 1
+_SETTINGS = TypeAdapter[CodecSettings](CodecSpec)
 _KINDS: dict[str, type[Codec]] = {
     "autoencoder": AutoencoderCodec,
     "lowpass": LowPassCodec,
@@ -66,11 +67,8 @@ def load_codec(path: Path) -> Codec:
             description = parse_json(file.metadata()["medpriv"])
             weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if known := description["format"] == FORMAT:
-            codec = make_codec(
-                TypeAdapter(CodecSpec).validate_python(description["settings"], context=STORED),
-                weights,
-            )
-            if codec.sha256() == description["sha256"]:
+            settings = _SETTINGS.validate_python(description["settings"], context=STORED)
+            if (codec := make_codec(settings, weights)).sha256() == description["sha256"]:
                 return codec
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise MedprivError(f"{path}: not a readable codec file ({error}).") from error

@@ -21,11 +21,10 @@ def best_rank(eigenvalues: torch.Tensor, noise: float) -> int:
     return int((eigenvalues > noise**2).sum())
 
 
-def predicted_error(eigenvalues: torch.Tensor, rank: int, noise: float, *, shrunk: bool) -> float:
+def predicted_error(eigenvalues: torch.Tensor, rank: int, noise: float) -> float:
     """Return the expected squared error of a mask of length 1."""
     kept = eigenvalues[:rank]
-    on_kept = (kept * noise**2 / (kept + noise**2)).sum() if shrunk else rank * noise**2
-    return float(on_kept + eigenvalues[rank:].sum())
+    return float((kept * noise**2 / (kept + noise**2)).sum() + eigenvalues[rank:].sum())
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class PcaCodec(Codec):
 
     def describe(self, noise: float, classes: int) -> list[str]:
         eigenvalues, noise = self.weights["eigenvalues"], noise * classes**0.5
-        error = predicted_error(eigenvalues, self.rank, noise, shrunk=True)
+        error = predicted_error(eigenvalues, self.rank, noise)
         return [
             f"PCA keeps {self.rank} components a class; the best rank for this noise is "
             f"{best_rank(eigenvalues, noise)}. Predicted error: "
