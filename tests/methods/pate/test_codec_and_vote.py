@@ -20,8 +20,8 @@ AUTOENCODER = ("--codec.kind", "autoencoder", "--codec.steps", 3, "--codec.grid"
 PCA = ("--codec.kind", "pca", "--codec.grid", "[6,6,4]")
 
 
-@pytest.mark.slow
-def test_a_dry_run_shows_pcas_rank_and_error(config, tmp_path, capsys):
+def test_a_dry_run_shows_pcas_rank_and_error(config, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("medpriv.methods.pate.codecs.pca._EXAMPLES", 250)
     assert train(config, tmp_path, *PCA, "--privacy.epsilon", 50, "--dry-run") == 0
     kept, best = re.search(r"PCA keeps (\d+)\D+(\d+)\D+\d+%", capsys.readouterr().out).groups()
     assert 1 < int(kept) == int(best) <= 6 * 6 * 4
