@@ -22,13 +22,21 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
     "OutlineSpec": {"level": 0.4, "least_score": 3.4, "rival_share": 0.7},
     "ModelSpec": {"largest_component": False, "snap": False, "features": None, "outline": None},
     "ModelConfig": {"network": {}, "training": {}, "largest_component": False, "snap": None,
-                    "outline": {}, "pretraining": {}, "keep_better": False},
+                    "outline": {}, "pretraining": {}, "keep_better": False, "backbone": None,
+                    "weights": None},
+    "Identities": {"cohort": "", "dicom_ids_are_unique": True},
+    "DataConfig": {"phantoms": None, "classes": ["lesion"], "channels": [], "regions": None,
+                   "spacing": [None, None, None], "test_is_public": False, "ignore": None,
+                   "public_masks_are_usable": False, "public_patients": []},
+    "PhantomSpec": {"sites": 4, "patients_per_site": 12, "public": 8, "test": 8, "size": 48,
+                    "classes": 1, "core_only_sites": 0, "seed": 0, "validation": 0},
     "PaintingConfig": {"pretraining_steps": 600, "contrast": {}, "radius_mm": [8.0, 38.0]},
     "PrivacyConfig": {"epsilon": 8.0, "delta": 1e-5, "trust": "site", "ledgers": None,
                       "lifetime_epsilon": None, "lifetime_delta": None, "colluders": 1,
                       "weights_are_public": False},
     "StudyConfig": {"method": "pate", "privacy": {}, "teachers": {}, "codec": {"kind": "lowpass"},
-                    "votes": {}, "dpsgd": {}, "federated": {}, "model": {}},
+                    "votes": {}, "dpsgd": {}, "federated": {}, "model": {}, "control": False,
+                    "seed": None, "styles": None, "painting": None},
     "Settings": {"schedule": "pur", "max_grad_norm": 1.0, "clipping": "flat", "sampling_rate": None,
                  "sampling": "uniform", "items_per_patient": None, "noise_decay": 0.5,
                  "smoothness": None},
@@ -57,4 +65,4 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
 #: The keys that come last in a request's digest, which names its run in the sites' ledgers.
 LAST_IN_DIGEST = ("epsilon", "delta", "trust", "start_sha256", "originals")
 #: Keys that follow from the others, and that a digest leaves out.
-IMPLIED = {"FederatedRequest": ("trust",)}
+IMPLIED = {"FederatedRequest": ("trust",), "Inherited": ("studies",)}

@@ -5,13 +5,13 @@ from medpriv.rounds.method import Method
 
 METHOD = Method(
     name="pate",
-    package=__name__,
     parts={
         "request": "request:VoteRequest",
         "site": "site:PateSite",
         "coordinator": "coordinator:Pate",
         "forecast": "forecast:PateForecast",
         "later": "coordinator:LaterVote",
+        "deal": "site:hands_at",
     },
     purpose="PATE vote",
     how="Teacher models inside each site voted on public scans. Noise was added to the votes, and "

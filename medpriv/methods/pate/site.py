@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medpriv.methods.pate.deal import load_or_deal
+from medpriv.methods.pate.deal import Hand, load_or_deal
 from medpriv.methods.pate.outside import outside_teachers
 from medpriv.methods.pate.request import VoteRequest, voted_shape
 from medpriv.methods.pate.teachers import Teacher, Voting
@@ -21,12 +21,13 @@ from medpriv.privacy.randomness import Randomness
 from medpriv.rounds.halves import Drawn, SiteHalf
 from medpriv.rounds.messages import Tensors
 from medpriv.rounds.plan import Stage
+from medpriv.site.data import SiteData
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
 from medpriv.support.spec import digest
 from medpriv.volumes.store import StoredScan, stored_bytes
 
-_MOST_CELLS = 2**24
+_MOST_CELLS, _DEAL = 2**24, "deal.json"
 
 
 class PateSite(SiteHalf[VoteRequest]):
@@ -44,9 +45,8 @@ class PateSite(SiteHalf[VoteRequest]):
         workers = min(teachers, site.workers)
         threads = site.threads if workers == 1 else 1
         own = cost.preparing(site.scans, task, stored=True).times(site.scans.count / teachers)
-        one = (
-            own + cost.training(spec.network, spec.training, task, threads) + Cost(150 * cost.CALL)
-        )
+        one = own + cost.training(spec.network, spec.training, task, threads)
+        one += Cost(150 * cost.CALL)
         shapes = [voted_shape(scan.shape, spec.network, request.codec) for scan in request.scans]
         for shape in shapes:
             one += cost.inference(spec.network, shape, task, threads)
@@ -62,9 +62,11 @@ class PateSite(SiteHalf[VoteRequest]):
         if math.prod(getattr(request.codec, "grid", ())) * len(request.task.classes) > _MOST_CELLS:
             raise MedprivError("its codes are too large")
         self._codec, self._start = request.codec_in(setup), request.start_in(setup)
-        own = self._teachers(Path()) if request.originals else ()
-        # Open every public scan, and every mask of the site's own teachers.
-        deque(chain(request.images_in(setup), *(teacher.predict(()) for teacher in own)), 0)
+        deque(request.images_in(setup), 0)
+        if request.originals:
+            deque(chain(*(teacher.predict(()) for teacher in self._teachers(Path()))), 0)
+        elif (self.data.folder / _DEAL).exists():  # The first ledgers do not list their patients.
+            hands_at(self.data, request.teachers.count(len(self.data.patients)))
 
     def prepare(self, stage: Stage, setup: Tensors, cache: Path) -> None:
         self._scans = [StoredScan.create(cache, image) for image in self.request.images_in(setup)]
@@ -80,9 +82,8 @@ class PateSite(SiteHalf[VoteRequest]):
     def contribute(self, stage: Stage, sent: Tensors, lot: list[Drawn]) -> Iterator[torch.Tensor]:
         """A teacher without patients votes zero."""
         voters = [teacher for teacher in self._voters if teacher.cases]
-        votes = self.data.workers.map(
-            methodcaller("vote", self._scans, self._codec, stage.shape), voters
-        )
+        vote = methodcaller("vote", self._scans, self._codec, stage.shape)
+        votes = self.data.workers.map(vote, voters)
         return map(torch.from_numpy, self.data.counting(votes, len(voters), "Votes"))
 
     def _teachers(self, cache: Path) -> Sequence[Voting]:
@@ -91,15 +92,17 @@ class PateSite(SiteHalf[VoteRequest]):
             if not data.outside:
                 raise MedprivError("it asks for this site's own teachers, and its config has none")
             return outside_teachers(data.outside, request, patients)
-        count = request.teachers.count(len(patients))
+        spec = request.teachers
         places, device = (data.folder / "teachers", cache), (data.accelerator, data.precision)
         start, teachers = self._start_file(cache) if request.start_sha256 else None, []
-        for hand in load_or_deal(data.folder / "deal.json", patients, count, Randomness()):
+        for hand in hands_at(data, spec.count(len(patients))):
             cases = tuple(case for patient in hand.patients for case in patients[patient])
-            teachers.append(
-                Teacher(request.task, cases, request.teachers, hand.seed, *places, *device, start)
-            )
+            teachers.append(Teacher(request.task, cases, spec, hand.seed, *places, *device, start))
         return teachers
 
     def _start_file(self, cache: Path) -> Path:
         return cache / digest(self.request.start_sha256)
+
+
+def hands_at(data: SiteData, teachers: int) -> list[Hand]:
+    return load_or_deal(data.folder / _DEAL, data.patients, teachers, Randomness())
