@@ -35,7 +35,7 @@ class Pate(Vote):
         )
         codes = hashlib.sha256(votes.mean.numpy().data).hexdigest()
         inputs = codes, self.own.votes.digest(), str(self.recipe.model.largest_component)
-        student = maker.train_student(labelled, "Student", *inputs)
+        student = maker.train_student(labelled, "Student", *inputs, *["empty"] * (not taught))
         self.labels.of_the_rest(student if taught else start, self.study.draft)
         return Product(student, self._styles(votes), stated=self.stated(taught=taught))
 
