@@ -111,7 +111,7 @@ def repeatable_keys(monkeypatch):
     """Key the secure generators from a seed, so that a statistical bound never fails by chance."""
     keys = SimpleNamespace(randbits=random.Random(0).getrandbits)
     monkeypatch.setattr("medpriv.privacy.randomness.secrets", keys)
-    monkeypatch.setattr("medpriv.site.deal.secrets", keys)
+    monkeypatch.setattr("medpriv.methods.pate.deal.secrets", keys)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from medpriv import MedprivError, load_model
-from medpriv.coordinator.links import MemoryLink
+from medpriv.protocol.links import MemoryLink
 from medpriv.features.backbone import load_backbone
 from medpriv.features.tokens import Features, Reader
 from medpriv.models.networks.head import directions_of

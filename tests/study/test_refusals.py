@@ -1,7 +1,7 @@
 import pytest
 
 from medpriv.privacy.ledger import Ledger
-from medpriv.site.teachers import Teacher
+from medpriv.methods.pate.teachers import Teacher
 from medpriv.study.config_file import STOCK, config_keys, load_config
 from tests.helpers import ROOT, files_below, read_rows, read_statement, train, write_rows
 

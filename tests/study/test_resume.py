@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from medpriv.coordinator.links import MemoryLink
-from medpriv.coordinator.workshop import Workshop
+from medpriv.protocol.links import MemoryLink
+from medpriv.coordinator.maker import ModelMaker
 from medpriv.privacy.ledger import Ledger
 from tests.helpers import ROOT, read_rows, read_statement, train, write_rows
 
@@ -33,7 +33,7 @@ def interrupted(config, tmp_path, monkeypatch):
     """A run that stopped after its votes were charged."""
 
     with monkeypatch.context() as patch:
-        patch.setattr(Workshop, "train_student", stop)
+        patch.setattr(ModelMaker, "train_student", stop)
         assert train(config, tmp_path / "run") == 130
     assert not (tmp_path / "run/release").exists()
     return tmp_path / "run"

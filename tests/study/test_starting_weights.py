@@ -9,8 +9,8 @@ from monai.networks.nets import SegResNet
 from safetensors.torch import load_file, save_file
 
 from medpriv import MedprivError
-from medpriv.coordinator.links import MemoryLink
-from medpriv.coordinator.workshop import Workshop
+from medpriv.protocol.links import MemoryLink
+from medpriv.coordinator.maker import ModelMaker
 from medpriv.privacy.budget import EarlierRelease
 from medpriv.privacy.statement import SiteStatement
 from medpriv.site.config import Policy, SiteConfig
@@ -148,7 +148,7 @@ def test_only_declared_public_masks_are_trained_on(config, tmp_path, monkeypatch
     def trainer(self, stage, checkpoint):
         return lambda _, scans, *rest: seen.extend(int(scan.mask().sum()) for scan in scans)
 
-    monkeypatch.setattr(Workshop, "_trainer", trainer)
+    monkeypatch.setattr(ModelMaker, "_trainer", trainer)
     assert train(config, tmp_path / "a", *DPSGD) == 0 and not seen
     declared = ["--data.public_masks_are_usable", "true", "--data.public_patients", "[phantom0000]"]
     assert train(config, tmp_path / "b", *DPSGD, *declared) == 0

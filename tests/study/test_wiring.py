@@ -8,7 +8,7 @@ from types import FunctionType, ModuleType
 import pytest
 
 from medpriv import run_study
-from medpriv.coordinator.links import MemoryLink
+from medpriv.protocol.links import MemoryLink
 from medpriv.coordinator.method import Method
 from medpriv.protocol.wire import unpack
 from medpriv.site.config import Policy
