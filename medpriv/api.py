@@ -17,6 +17,13 @@ def run_study(
 ) -> "Release":
     """Run or resume a study on this machine, as ``medpriv train`` does. It spends privacy.
 
+    The release is (epsilon, delta)-differentially private for each train and validation patient,
+    with all their scans, unless its statement says ``"private": false``. The stated epsilon is the
+    total of every run that the standing record holds for the patient who has spent most.
+
+        release = run_study("demo", "runs/a", {"privacy.epsilon": 4})
+        print(release.statement["epsilon"], release.scores)
+
     Args:
         config: A YAML file, or the name of a stock config such as ``demo``.
         output: The run's folder, in place of the config's own.
@@ -43,7 +50,10 @@ def run_study(
 def load_model(folder: str | PathLike[str]) -> "Segmenter":
     """Load a run's ``release/model`` folder, onto a GPU if there is one.
 
-    The model's ``label`` method gives a scan's mask. Labelling spends no privacy budget.
+    The model keeps the guarantee of its release however often it is used, so labelling spends no
+    privacy.
+
+        mask = load_model("runs/a/release/model").label("scan.nii.gz")
 
     Raises:
         MedprivError: If the folder holds no model, or a damaged one.

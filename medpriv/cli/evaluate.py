@@ -8,18 +8,15 @@ from medpriv.cli.terminal import progress_bars, say, show_table
 from medpriv.support.errors import MedprivError
 
 _MEASURES = {"dice": "Dice", "hd95_mm": "HD95 (mm)", "mean_surface_mm": "Mean surface (mm)"}
+_LESIONS = ("lesions_found", "lesions_missed")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--predictions", type=Path, required=True, help="the folder that medpriv label wrote")
     add("--cases", type=Path, required=True, help="a manifest with the true masks")
-    add(
-        "--split",
-        default="test",
-        choices=["test", "train", "validation", "public", "all"],
-        help="default: test",
-    )
+    splits = ["test", "train", "validation", "public", "all"]
+    add("--split", default="test", choices=splits, help="default: test")
     add("--model", type=Path, help="a model folder, for its class names and label map")
     add("--output", type=Path, help="a CSV file for each patient's scores")
 
@@ -27,11 +24,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from medpriv.labelling.evaluation import evaluate, mean_of
     from medpriv.models.metrics import class_score
-    from medpriv.models.model import load_model
+    from medpriv.models.model import load_spec
     from medpriv.volumes.manifest import read_manifest
     from medpriv.volumes.table import write_table
 
-    task = load_model(options.model).spec.task if options.model else None
+    task = load_spec(options.model)[0].task if options.model else None
     manifest = read_manifest(options.cases, sequences=task.channels if task else ())
     cases = [c for c in manifest.cases if c.mask and options.split in ("all", c.split)]
     if not cases:
@@ -41,21 +38,11 @@ def run(options: Namespace) -> None:
     with progress_bars() as progress:
         scores = evaluate(cases, options.predictions, task, progress)
     if options.output:
-        rows = [
-            [
-                s.site,
-                s.patient,
-                s.label,
-                *(n and round(n, 4) for n in s.numbers),
-                s.found,
-                s.lesions - s.found,
-            ]
-            for s in scores
-        ]
-        write_table(
-            options.output,
-            [["site", "patient", "class", *_MEASURES, "lesions_found", "lesions_missed"], *rows],
-        )
+        rows: list[list[object]] = [["site", "patient", "class", *_MEASURES, *_LESIONS]]
+        for s in scores:
+            numbers = (number and round(number, 4) for number in s.numbers)
+            rows.append([s.site, s.patient, s.label, *numbers, s.found, s.lesions - s.found])
+        write_table(options.output, rows)
     else:
         show_table([{"Patient": s.patient, "Class": s.label, **_cells(s.numbers)} for s in scores])
     means = []

@@ -79,17 +79,10 @@ def simulate(options: Namespace) -> None:
     kits.write_job(home / "job", home / "coordinator.yaml", config.site_names, _PATIENCE)
     shutil.rmtree(home / "nvflare", ignore_errors=True)
     kits.allow_in_simulator(home / "nvflare")
-    threads = str(max(1, (os.cpu_count() or 1) // len(config.site_names)))
+    names, configs = config.site_names, home / "sites"
+    threads = str(max(1, (os.cpu_count() or 1) // len(names)))
     command = [sys.executable, "-um", "nvflare.private.fed.app.simulator.simulator", f"{home}/job"]
-    command += [
-        "-w",
-        f"{home}/nvflare",
-        "-c",
-        ",".join(config.site_names),
-        "-t",
-        str(len(config.site_names)),
-    ]
-    configs = home / "sites"
+    command += ["-w", f"{home}/nvflare", "-c", ",".join(names), "-t", str(len(names))]
     variables = {"OMP_NUM_THREADS": threads, **os.environ, kits.SITE_CONFIGS: str(configs)}
     if not is_real:  # Phantoms leave no record.
         variables["MEDPRIV_HOME"] = str(home / "record")

@@ -2,11 +2,11 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from medpriv.api import load_model
+from medpriv.cli.manifest import sequence_patterns
 from medpriv.cli.terminal import progress_bars, say
 from medpriv.support.errors import MedprivError
 from medpriv.support.floods import summarised
@@ -46,16 +46,17 @@ def run(options: Namespace) -> None:
     from medpriv.labelling.labeller import TABLE, Labeller
     from medpriv.models.model import AveragedModel, provenance_of
     from medpriv.privacy.register import standing_register
+    from medpriv.volumes.sequences import canonical
 
     members = [load_model(folder) for folder in options.model]
     names = [str(folder) for folder in options.model]
     model = members[0] if len(members) == 1 else AveragedModel(members, [1] * len(members), names)
     if options.snap is not None:
         model.spec = model.spec.model_copy(update={"snap": options.snap})
-    channels = model.spec.task.channels
-    scans = find_scans(
-        options.input, options.output, channels, _patterns(options.sequence, channels)
-    )
+    channels, patterns = model.spec.task.channels, sequence_patterns(options.sequence)
+    if unknown := patterns.keys() - map(canonical, channels):
+        raise MedprivError(f"--sequence {min(unknown)}: the model has {', '.join(channels)}.")
+    scans = find_scans(options.input, options.output, channels, patterns)
     switches = (options.overwrite, options.probabilities, options.overlays)
     labeller = Labeller(model, options.output, *switches, options.format)
     with progress_bars() as progress:
@@ -75,18 +76,3 @@ def run(options: Namespace) -> None:
         say(f"Kept {counts['kept']} mask(s) that were already there; --overwrite replaces them.")
     if faults := [outcome.message for outcome in outcomes if outcome.status == "failed"]:
         raise MedprivError("\n".join([f"{len(faults)} scan(s) failed.", *summarised(faults)]))
-
-
-def _patterns(texts: Sequence[str], channels: Sequence[str]) -> dict[str, list[str]]:
-    from medpriv.volumes.sequences import canonical
-
-    patterns: dict[str, list[str]] = {}
-    for text in texts:
-        name, _, pattern = (part.strip() for part in text.partition("="))
-        if not pattern or canonical(name) not in map(canonical, channels):
-            raise MedprivError(
-                f"--sequence {text}: write NAME=PATTERN, with one of the model's channels as NAME: "
-                f"{', '.join(channels)}."
-            )
-        patterns.setdefault(canonical(name), []).append(pattern)
-    return patterns

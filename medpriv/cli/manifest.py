@@ -78,6 +78,18 @@ def run(options: Namespace) -> None:
     say(note, "bold")
 
 
+def sequence_patterns(texts: list[str]) -> dict[str, list[str]]:
+    from medpriv.volumes.sequences import canonical
+
+    patterns: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, pattern = (part.strip() for part in text.partition("="))
+        if not (name and pattern):
+            raise MedprivError(f"--sequence {text}: write NAME=PATTERN, as in flair='*dark*fluid'.")
+        patterns.setdefault(canonical(name), []).append(pattern)
+    return patterns
+
+
 def _one_line(value: object) -> str:
     import yaml
 
@@ -89,18 +101,13 @@ def _wishes(options: Namespace) -> "Wishes":
     from medpriv.volumes.layouts.cohort import Wishes
     from medpriv.volumes.sequences import canonical
 
-    sequences: dict[str, list[str]] = {}
-    for text in options.sequence:
-        name, _, pattern = (part.strip() for part in text.partition("="))
-        if not (name and pattern):
-            raise MedprivError(f"--sequence {text}: write NAME=PATTERN, as in flair='*dark*fluid'.")
-        sequences.setdefault(canonical(name), []).append(pattern)
     try:
         patient = re.compile(options.patient) if options.patient else None
     except re.error as error:
         raise MedprivError(f"--patient {options.patient}: no valid regex ({error}).") from error
     names = (name.strip() for word in options.channels for name in word.split(","))
     channels = [canonical(name) for name in names if name]
+    sequences = sequence_patterns(options.sequence)
     return Wishes(channels, sequences, options.mask, patient, options.unlabelled_are_public)
 
 

@@ -1,5 +1,6 @@
 """Forecast a study before anyone has a scan: its noise and traffic, and its time, memory and disk
-on this machine. Nothing is downloaded or spent. Settings are overridden as in medpriv train.
+on a typical processor. Nothing is downloaded or spent. Settings are overridden as in
+medpriv train.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -14,13 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, axes = parser.add_argument, ("X", "Y", "Z")
     add("--sites", help="each site's number of patients, as in '{North: 30, South: 22}'")
     add("--shape", type=int, nargs=3, metavar=axes, help="a scan's voxels; Z counts axial slices")
-    add(
-        "--spacing",
-        type=float,
-        nargs=3,
-        metavar=axes,
-        help="a voxel in mm; by default a scan spans a head",
-    )
+    add("--spacing", type=float, nargs=3, metavar=axes, help="in mm; by default, spanning a head")
     add("--public", type=int, help="the number of public scans; by default the manifest's, or 10")
     add("--test", type=int, help="the number of scans to score; by default the manifest's, or 0")
 
@@ -29,8 +24,7 @@ def run(options: Namespace) -> None:
     config = read_config(options, {"sites": options.sites} if options.sites else None)
     if config.record.split != "train":
         raise MedprivError("plan forecasts training. For a validation's noise, use its --dry-run.")
-    from medpriv.planning.choices import compare
-    from medpriv.planning.forecast import describe
+    from medpriv.planning.forecast import compare, describe
     from medpriv.planning.method import forecast_of
     from medpriv.planning.work import needs_of
     from medpriv.study.room import memory_warnings
@@ -51,8 +45,8 @@ def run(options: Namespace) -> None:
     for note in describe(forecast, needs) + memory_warnings(needs):
         say(note)
     say("\nWith only the method and trust changed, and every site on this machine", "bold")
-    comparison = compare(study, choices_for(config))
-    show_table(comparison.noise)
-    show_table(comparison.needs)
-    for note in comparison.left_out:
+    noises, rooms, left_out = compare(study, choices_for(config))
+    show_table(noises)
+    show_table(rooms)
+    for note in left_out:
         say(note)

@@ -54,7 +54,8 @@ class Frame:
 
     def tissue(self, image: torch.Tensor, cells: int) -> torch.Tensor:
         """Return which (slices, x, y) tokens are mostly tissue."""
-        return tissue_tokens(self.cut(image, BACKGROUND), cells)
+        tissue = self.cut(image, BACKGROUND).amax(0) > _TISSUE
+        return functional.adaptive_avg_pool2d(tissue.float(), cells) > 0.5
 
     def spread(self, scores: torch.Tensor) -> torch.Tensor:
         """Turn the tokens' (classes, slices, x, y) scores into the voxels' (classes, x, y, z)."""
@@ -81,7 +82,3 @@ def pictures(slices: torch.Tensor) -> torch.Tensor:
 def as_in_scan(tokens: torch.Tensor) -> torch.Tensor:
     """Undo the turn that ``pictures`` made, on (n, rows, columns, width) tokens."""
     return tokens.flip(1).transpose(1, 2)
-
-
-def tissue_tokens(slices: torch.Tensor, cells: int) -> torch.Tensor:
-    return functional.adaptive_avg_pool2d((slices.amax(0) > _TISSUE).float(), cells) > 0.5

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from medpriv.features.backbone import Backbone
 from medpriv.features.settings import FeatureSpec
-from medpriv.models.inference import windows_a_pass
+from medpriv.models.inference import OVERLAP, windows_a_pass
 from medpriv.models.network import kind_of
 from medpriv.models.settings import NetworkSpec, TrainingSpec
 from medpriv.volumes.geometry import Grid
@@ -33,7 +33,6 @@ OPERATION, ACTIVATION, CALL, _VALUE = 1.5e-11, 2e-8, 4e-4, 2e-8
 START_SECONDS, ROUND_SECONDS = 6.0, 0.015
 #: The share of a scan's slices that hold a lesion.
 LESION_SLICES = 0.4
-_WINDOW_OVERLAP = 0.25
 
 
 @dataclass(frozen=True)
@@ -167,7 +166,7 @@ def inference(network: NetworkSpec, shape: Sequence[float], task: Task, threads:
     """A sliding window over one prepared scan."""
     one, patch = _count(network, task), (*network.patch, 1)[:3]
     windows = math.prod(
-        1 + math.ceil(max(0, length - side) / max(1, side * (1 - _WINDOW_OVERLAP)))
+        1 + math.ceil(max(0, length - side) / max(1, side * (1 - OVERLAP)))
         for length, side in zip(shape, patch, strict=True)
     )
     whole = math.prod(map(max, shape, patch)) * (len(task.channels) + 3 * len(task.classes) + 1)

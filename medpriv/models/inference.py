@@ -17,7 +17,7 @@ from medpriv.volumes.preparing import BACKGROUND
 from medpriv.volumes.scans import Task
 
 _VOXELS_PER_BATCH = 2**17  # More would overflow a CPU's cache.
-_OVERLAP = 0.25  # MONAI's default, with which stored models label.
+OVERLAP = 0.25  # MONAI's default, with which stored models label.
 AIR_LEVEL = BACKGROUND + 0.5  # A sixth of the way to typical tissue.
 
 
@@ -27,7 +27,7 @@ def predict(
     image: torch.Tensor,
     patch: tuple[int, ...],
     task: Task,
-    overlap: float = _OVERLAP,
+    overlap: float = OVERLAP,
 ) -> torch.Tensor:
     """Return (classes, x, y, z) probabilities, on the CPU, for a (channels, x, y, z) image."""
     device = next(network.eval().parameters()).device
@@ -60,7 +60,7 @@ def slide(
     image: torch.Tensor,
     patch: tuple[int, ...],
     device: torch.device | str = "cpu",
-    overlap: float = _OVERLAP,
+    overlap: float = OVERLAP,
 ) -> torch.Tensor:
     """Blend the probabilities that ``predictor`` gives for batches of overlapping windows."""
     on_slices, box = len(patch) == 2, (slice(None), *_tissue_box(image, (*patch, 1)[:3]))

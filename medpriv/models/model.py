@@ -83,6 +83,11 @@ class Segmenter(ABC):
     def label(self, scan: Scan | Sequence[Scan]) -> nib.Nifti1Image:
         """Return a scan's mask on its own grid, with the values that ``medpriv label`` writes.
 
+        It spends no privacy. The mask is as private as the scan: the guarantee covers the patients
+        whom the model was trained on, not the one who is labelled.
+
+            model.label(["t1.nii.gz", "flair.nii.gz"]).to_filename("mask.nii.gz")
+
         Args:
             scan: A path or a nibabel image that holds every channel, or a list with one for each
                 sequence, in the order of ``spec.task.channels``. A path may name a NIfTI, NRRD or
@@ -233,14 +238,10 @@ def read_model_json(path: Path) -> dict[str, Any]:
 
 def provenance_of(folder: Path) -> Provenance:
     content = read_model_json(path := folder / "model.json")
-    # An earlier release did not name its study, so the files' hashes stand for it.
-    own = content.get("made_by")
-    if own is None:
-        own = {
-            "study": digest(list(map(file_sha256, sorted(folder.rglob("weights.safetensors")))))[
-                :32
-            ]
-        }
+    if (own := content.get("made_by")) is None:
+        # An earlier release did not name its study, so the files' hashes stand for it.
+        hashes = list(map(file_sha256, sorted(folder.rglob("weights.safetensors"))))
+        own = {"study": digest(hashes)[:32]}
     return Provenance.stated_in(content["privacy"] | own, path)
 
 

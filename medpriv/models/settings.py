@@ -5,23 +5,11 @@ from itertools import pairwise
 from pkgutil import iter_modules
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from medpriv.models import networks
 from medpriv.support.limits import MOST_STEPS, require_within
-from medpriv.support.spec import (
-    Count,
-    Positive,
-    Share,
-    Spec,
-    within,
-)
+from medpriv.support.spec import Count, Positive, Share, Spec, within
 
 _KINDS = tuple(module.name for module in iter_modules(networks.__path__))
 _Length = Annotated[Count, within(2**14)]

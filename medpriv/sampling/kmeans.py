@@ -56,6 +56,12 @@ def private_kmeans(
 ) -> Prototypes:
     """Move public ``centres`` towards the clusters in ``records``, with pure epsilon-DP.
 
+    The guarantee is for each record, so each must be one patient. Every call is charged to
+    ``ledger``, and the result's ``statement`` gives the total.
+
+        found = private_kmeans(records, [[1, 1], [-1, -1]], epsilon=1, bound=6, ledger="a.ledger")
+        print(found.centres, found.statement["epsilon"])
+
     Args:
         records: One vector per patient. Longer ones than ``bound`` are clipped, and one that is
             not finite counts as empty.

@@ -6,18 +6,19 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from medpriv.coordinator.method import Coordinator
 from medpriv.labelling.inputs import find_scans
-from medpriv.models.model import load_model
+from medpriv.models.model import load_model, load_spec
 from medpriv.models.settings import TrainingSpec
 from medpriv.privacy.provenance import Origin
 from medpriv.site.guards import Protected
 from medpriv.study.config_file import load_config
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
-from medpriv.study.setups import Prepared, Setup, check_device
+from medpriv.study.setups import Setup
 from medpriv.study.wiring import Wiring
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import read_json
-from medpriv.support.progress import Progress
+from medpriv.support.progress import Progress, no_progress
 from medpriv.volumes.checks import survey_cases
 from medpriv.volumes.manifest import Case, read_manifest, released_names
 
@@ -50,31 +51,46 @@ class BatchVote(Setup):
         config = config.model_copy(update={"model": model, "data": data})
         return cls(config, RunFolder(run, finished=True), inputs)
 
-    def prepare(self, folder: RunFolder, scratch: Path, progress: Progress) -> Prepared:
-        config, home, model = self.config, self.home, load_model(self.home.release / "model")
-        check_device(config)
-        path, task = config.data.cases or home.private / "phantoms/cases.csv", model.spec.task
-        manifest = config.data.declared(read_manifest(path, sequences=config.data.channels))
-        protected = Protected(manifest, bool(config.data.test_is_public))
+    def wire(self, folder: RunFolder, scratch: Path, progress: Progress) -> Wiring:
+        data, home, task = (
+            self.config.data,
+            self.home,
+            load_spec(self.home.release / "model")[0].task,
+        )
+        path = data.cases or home.private / "phantoms/cases.csv"
+        manifest = data.declared(read_manifest(path, sequences=data.channels))
+        tests = manifest.split("test") if data.test_is_public is None else []
+        tested = data.survey(replace(manifest, cases=tuple(tests)), no_progress).require_sound()
+        protected = Protected(manifest, data.has_public_test(tested.findings))
         for source in (path for path in self.inputs if path.suffix.lower() == ".csv"):
             listed = read_manifest(source, sequences=task.channels, study=False)
             protected.require_public(source, listed.cases)
         scans = find_scans(self.inputs, folder.release, task.channels)
         new = [Case("the new public scans", "", "public", scan.images, None) for scan in scans]
         # Checking them together refuses a protected scan among the new ones.
-        cases = (*protected.cases, *new)
-        survey = survey_cases(cases, len(task.channels), task, progress, config.data)
+        survey = survey_cases((*protected.cases, *new), len(task.channels), task, progress, data)
         survey.require_sound([scan.fault for scan in scans if scan.fault])
-        manifest = replace(manifest, cases=(*manifest.split("train"), *new))
         names = [scan.mask.relative_to(folder.release) for scan in scans]
-        names = released_names([scan.images[0] for scan in scans], names)
-        places = folder, home, scratch
-        wiring = Wiring(config, manifest, task, survey, *places, progress, label_names=names)
         stated = read_json(home.release / "privacy.json", version=1).get("started_from", ())
-        wiring = replace(wiring, origins=TypeAdapter(tuple[Origin, ...]).validate_python(stated))
+        wiring = Wiring(
+            self.config,
+            replace(manifest, cases=(*manifest.split("train"), *new)),
+            survey,
+            folder,
+            scratch,
+            progress,
+            earlier=home,
+            origins=TypeAdapter(tuple[Origin, ...]).validate_python(stated),
+            label_names=released_names([scan.images[0] for scan in scans], names),
+        )
         taught = {origin.sha256 for origin in wiring.public.origins if origin.of == "teachers"}
         if taught != {start.origin.sha256 for start in wiring.public.starts.values()}:
             raise MedprivError(f"teachers.weights is not the file that {home.root} started from.")
         if home.changed(wiring.pins(), _TEACHER_PINS):
             raise MedprivError(f"{path}: the patients or their files are not those of {home.root}.")
-        return wiring, config.record.load("later")(wiring.public, home.study, model)
+        return wiring
+
+    def coordinator(self, wiring: Wiring) -> Coordinator:
+        later, model = self.config.record.load("later"), load_model(self.home.release / "model")
+        coordinator: Coordinator = later(wiring.public, self.home.study, model)
+        return coordinator

@@ -1,5 +1,6 @@
 """Every setting of a study. docs/config.md describes them."""
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
@@ -9,8 +10,8 @@ from pydantic import Field, NonNegativeInt, create_model, model_validator
 
 from medpriv.coordinator import settings as coordinator
 from medpriv.models.settings import Accelerator, AugmentSpec, Precision
+from medpriv.privacy.records import Cap
 from medpriv.privacy.statement import Trust
-from medpriv.privacy.tables import Cap
 from medpriv.rounds.method import Method, MethodConfig, find_method, methods
 from medpriv.support.errors import MedprivError
 from medpriv.support.identities import Identities
@@ -27,10 +28,11 @@ from medpriv.support.spec import (
     Processes,
     Spec,
 )
-from medpriv.volumes.checks import Survey, survey_cases
+from medpriv.volumes.checks import Finding, Survey, survey_cases
 from medpriv.volumes.dataset_json import read_dataset_json
+from medpriv.volumes.identities import are_published
 from medpriv.volumes.manifest import Manifest
-from medpriv.volumes.phantoms import PhantomSpec
+from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from medpriv.volumes.scans import LabelMap, Number, Numbers, Spacing, Task
 
 
@@ -59,11 +61,8 @@ class DataConfig(Identities):
         if not isinstance(given, dict) or not isinstance(path := given.get("regions"), str | Path):
             return given
         read = read_dataset_json(Path(path).expanduser()).settings()
-        return {
-            "ignore": read["ignore"],
-            **given,
-            "regions": read.get("regions") or read["classes"],
-        }
+        regions = read.get("regions") or read["classes"]
+        return {"ignore": read["ignore"], **given, "regions": regions}
 
     @model_validator(mode="after")
     def _labels_are_distinct(self) -> Self:
@@ -93,6 +92,14 @@ class DataConfig(Identities):
         labels, regions = _split_regions(groups) if self.regions else (groups.values(), ())
         return Task(classes=tuple(groups), labels=(background, *labels), regions=regions, **common)
 
+    def manifest_path(self, folder: Path) -> Path:
+        """Return ``cases``, or else write the phantoms below ``folder``."""
+        if path := self.cases or (
+            self.phantoms and write_phantoms(self.phantoms, folder / "phantoms")
+        ):
+            return path
+        raise MedprivError("Name your manifest with --data.cases FILE.")
+
     def declared(self, manifest: Manifest) -> Manifest:
         """Give ``public_patients`` the split ``public``."""
         named = {identity(patient).casefold(): patient for patient in self.public_patients}
@@ -105,6 +112,12 @@ class DataConfig(Identities):
             for case in manifest.cases
         )
         return replace(manifest, cases=tuple(cases))
+
+    def has_public_test(self, scored: Sequence[Finding]) -> bool:
+        """Whether exact scores may be released, given the scans that would be scored."""
+        if self.test_is_public is not None:
+            return self.test_is_public
+        return bool(scored) and (self.cases is None or are_published(scored))
 
     def survey(self, manifest: Manifest, progress: Progress) -> Survey:
         channels = len(self.channels or manifest.sequences)

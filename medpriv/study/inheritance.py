@@ -11,7 +11,7 @@ from medpriv.privacy.ledger import POOLED, ledgers_in
 from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.register import standing_register
 from medpriv.study.config_file import load_config
-from medpriv.study.run_folder import RunFolder
+from medpriv.study.run_folder import RunFolder, began_early
 from medpriv.study.wiring import Wiring
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import no_progress
@@ -50,17 +50,19 @@ def take_up(run: Path) -> None:
     if not (cases := config.data.cases) or config.control:
         return
     register.read(ledgers_in(config.privacy.ledgers or folder.private / "ledgers"))
+    # Its manifest may list other patients by now, so what is on record is not worked out again.
+    is_known = any(entry.run.about.get("study") == folder.study for entry in register.entries)
+    if is_known and not began_early(folder.private):
+        return
     manifest = config.data.declared(read_manifest(cases, sequences=config.data.channels))
-    survey, task = config.data.survey(manifest, no_progress), config.data.task(("any",))
-    wiring = Wiring(
-        config, manifest, task, survey.require_sound(), folder, folder, run, no_progress
-    )
+    survey = config.data.survey(manifest, no_progress).require_sound()
+    wiring = Wiring(config, manifest, survey, folder, run)
     for exposure in wiring.exposures():
         exposure.reserve()
     for ledger in wiring.private_ledgers():
         ledger.adopt()
     if (pooled := folder.private / f"ledgers/{POOLED}.ledger").exists():
-        people = [each for own in wiring.site_ledgers("train").values() for each in own.patients]
+        people = [each for own in wiring.ledgers["train"].values() for each in own.patients]
         LedgerBinding(pooled, patients=people, whole_folder=False).adopt()
 
 

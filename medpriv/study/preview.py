@@ -51,12 +51,12 @@ def preview(wiring: Wiring, coordinator: Coordinator) -> Preview:
                 view.require_distinct([each for own in own_ledgers for each in own.patients])
         # A new run is in no ledger yet, so its request need not be worked out.
         run = coordinator.run_id if folder.started else study.id
-        notes += _spending(wiring, wiring.ledgers, run, forecast)
+        notes += _spending(wiring, wiring.charged, run, forecast)
         own = {"First noise multiplier": f"{forecast.noise().multiplier:.3g}"}
         own |= {"Epsilon": f"{config.privacy.epsilon:g}", "Delta": f"{config.privacy.delta:g}"}
         sites = forecast.study.trained_at.items()
         rows = [{"Site": site, "Patients": str(patients), **own} for site, patients in sites]
-    if wiring.split == "train" and wiring.home is folder:
+    if wiring.split == "train" and not wiring.earlier:
         needs = needs_of(forecast, () if wiring.link else study.sizes)
         scratch = scratch_of(folder.private, config.runtime.scratch)
         notes += describe(forecast, needs) + check_room(needs, folder.root, scratch)
@@ -64,7 +64,7 @@ def preview(wiring: Wiring, coordinator: Coordinator) -> Preview:
         later = scored.recipe.method.load("coordinator")(scored, {})
         check_target(config.privacy.epsilon, config.privacy.delta, sum(scored.sizes.values()))
         if not folder.started:  # A resumed run may have paid for it already.
-            ledgers = wiring.site_ledgers("validation")
+            ledgers = wiring.ledgers["validation"]
             _spending(wiring, ledgers, study.id, forecast_of(own_sizes(wiring, later)))
         stages, notes = stages + later.stages(), notes + later.notes()
     return Preview(stages, rows, notes + _remarks(wiring))

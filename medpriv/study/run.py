@@ -76,7 +76,7 @@ def run_setup(
         wiring, coordinator = setup.prepare(folder, folder.scratch, progress)
         announce(preview(wiring, coordinator))
         pins, study = pins_of(wiring, coordinator), wiring.public
-        ledgers = wiring.ledgers | (wiring.site_ledgers("validation") if wiring.validation else {})
+        ledgers = wiring.charged | (wiring.ledgers["validation"] if wiring.validation else {})
         if config.privacy.trust == "aggregator":
             ledgers[AGGREGATOR] = study.aggregator
         ledger_ids = {name: ledger.open().id for name, ledger in ledgers.items()}

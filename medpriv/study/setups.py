@@ -11,20 +11,13 @@ from medpriv.coordinator.method import Coordinator
 from medpriv.protocol.links import Link
 from medpriv.protocol.roster import COORDINATOR, Party
 from medpriv.protocol.signatures import UNSIGNED_WARNING
-from medpriv.study.config import DataConfig, StudyConfig
+from medpriv.study.config import StudyConfig
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import Wiring
 from medpriv.support.devices import pick_device
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import Progress
-from medpriv.volumes.checks import Survey
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, parse_manifest
-from medpriv.volumes.phantoms import write_phantoms
-from medpriv.volumes.scans import Task
-from medpriv.volumes.sequences import unnamed_channels
-
-#: A study that has passed its checks, and is ready to run.
-Prepared = tuple[Wiring, Coordinator]
 
 
 @dataclass(frozen=True)
@@ -34,34 +27,42 @@ class Setup(ABC):
     config: StudyConfig
 
     @abstractmethod
-    def prepare(self, folder: RunFolder, scratch: Path, progress: Progress) -> Prepared:
-        """Check the device, the manifest and every file."""
+    def wire(self, folder: RunFolder, scratch: Path, progress: Progress) -> Wiring:
+        """Check the manifest and every file."""
+
+    def coordinator(self, wiring: Wiring) -> Coordinator:
+        coordinator: Coordinator = self.config.record.load("coordinator")(wiring.public)
+        return coordinator
+
+    def prepare(
+        self, folder: RunFolder, scratch: Path, progress: Progress
+    ) -> tuple[Wiring, Coordinator]:
+        try:
+            pick_device(self.config.runtime.accelerator, self.config.runtime.devices)
+        except (MisconfigurationException, RuntimeError) as error:
+            raise MedprivError(f"runtime.accelerator or runtime.devices: {error}") from error
+        wiring = self.wire(folder, scratch, progress)
+        wiring.survey.warn()
+        return wiring, self.coordinator(wiring)
 
 
 class OneMachine(Setup):
     """A study whose manifest holds every site's patients."""
 
-    def prepare(self, folder: RunFolder, scratch: Path, progress: Progress) -> Prepared:
-        config, data = self.config, self.config.data
-        check_device(config)
-        if (path := data.cases) is None:
-            if data.phantoms is None:
-                raise MedprivError("Name your manifest with --data.cases FILE.")
-            # A real run keeps its phantoms; a dry run's go with its scratch folder.
-            place = folder.private if scratch == folder.scratch else scratch
-            path = write_phantoms(data.phantoms, place / "phantoms")
-        manifest, faults = parse_manifest(path, sequences=data.channels)
-        task, survey = _checked(data, manifest, faults, progress)
-        places = folder, folder, scratch
-        wiring = Wiring(config, data.declared(manifest), task, survey, *places, progress)
-        if not wiring.manifest.split(wiring.split):
-            work = "learn" if wiring.split == "train" else "score"
-            raise MedprivError(
-                f"{path}: no row has split '{wiring.split}', so there is nothing to {work}."
-            )
+    def wire(self, folder: RunFolder, scratch: Path, progress: Progress) -> Wiring:
+        config, data, split = self.config, self.config.data, self.config.record.split
         if config.own.outside is True:
             raise MedprivError("On one machine, teachers.outside names the folder of their masks.")
-        return wiring, config.record.load("coordinator")(wiring.public)
+        # A real run keeps its phantoms; a dry run's go with its scratch folder.
+        path = data.manifest_path(folder.private if scratch == folder.scratch else scratch)
+        manifest, faults = parse_manifest(path, sequences=data.channels)
+        survey = data.survey(manifest, progress).require_sound(faults)
+        if not (manifest := data.declared(manifest)).split(split):
+            work = "learn" if split == "train" else "score"
+            raise MedprivError(
+                f"{path}: no row has split '{split}', so there is nothing to {work}."
+            )
+        return Wiring(config, manifest, survey, folder, scratch, progress)
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,9 @@ class Coordinated(Setup):
     link: Link
     simulated: bool = False
 
-    def prepare(self, folder: RunFolder, scratch: Path, progress: Progress) -> Prepared:
+    def wire(self, folder: RunFolder, scratch: Path, progress: Progress) -> Wiring:
         config, data = self.config, self.config.data
         require_coordinated(config)
-        check_device(config)
         manifest, faults = Manifest(Path("data.cases"), ()), list[str]()
         if data.cases:
             manifest, faults = parse_manifest(data.cases, sequences=data.channels)
@@ -83,12 +83,9 @@ class Coordinated(Setup):
                 f"{manifest.path}: a coordinator's manifest holds only public and test rows. The "
                 "train and validation rows belong in each site's own."
             )
-        task, survey = _checked(data, manifest, faults, progress)
-        places, link = (folder, folder, scratch), (self.link, self.simulated)
-        wiring = Wiring(
-            config, manifest, task, survey, *places, progress, *link, party=_party(config)
-        )
-        return wiring, config.record.load("coordinator")(wiring.public)
+        survey = data.survey(manifest, progress).require_sound(faults)
+        sites = self.link, self.simulated, _party(config)
+        return Wiring(config, manifest, survey, folder, scratch, progress, *sites)
 
 
 def require_coordinated(config: StudyConfig) -> None:
@@ -119,20 +116,3 @@ def _party(config: StudyConfig) -> Party | None:
     except MedprivError as error:
         raise MedprivError(f"{config.roster}: {error}. Add its line.") from error
     return party
-
-
-def check_device(config: StudyConfig) -> None:
-    try:
-        pick_device(config.runtime.accelerator, config.runtime.devices)
-    except (MisconfigurationException, RuntimeError) as error:
-        raise MedprivError(f"runtime.accelerator or runtime.devices: {error}") from error
-
-
-def _checked(
-    data: DataConfig, manifest: Manifest, faults: list[str], progress: Progress
-) -> tuple[Task, Survey]:
-    """Open every file, and refuse the cohort with all its faults at once."""
-    survey = data.survey(manifest, progress).require_sound(faults)
-    survey.warn()
-    channels = data.channels or manifest.sequences or unnamed_channels(survey.channels)
-    return data.task(channels), survey

@@ -95,7 +95,7 @@ def own_sizes(wiring: Wiring, coordinator: Coordinator) -> SizedStudy:
         backbone=maker.reader.backbone if isinstance(maker, HeadMaker) else None,
         workers=config.runtime.workers,
         labelled=sum(map(bool, study.public_masks)),
-        generated=not config.data.cases and not wiring.link,
+        generated=wiring.is_generated,
     )
 
 

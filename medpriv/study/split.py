@@ -14,7 +14,6 @@ from medpriv.support.files import write_atomically
 from medpriv.support.identities import Identities
 from medpriv.support.names import file_name
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, read_manifest
-from medpriv.volumes.phantoms import write_phantoms
 from medpriv.volumes.table import write_table
 
 _SITES_OWN = ("ledgers", "lifetime_epsilon", "lifetime_delta")
@@ -24,47 +23,38 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
     """Write ``sites/SITE/site.yaml`` for each site, and ``coordinator.yaml``, which is returned."""
     data, privacy, folder = config.data, config.privacy, folder.absolute()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path = data.cases or (data.phantoms and write_phantoms(data.phantoms, folder / "phantoms"))
-    if not path:
-        raise MedprivError("Name the whole cohort's manifest with --data.cases FILE.")
-    manifest = data.declared(read_manifest(path, sequences=data.channels))
+    manifest = data.declared(read_manifest(data.manifest_path(folder), sequences=data.channels))
     policy: dict[str, object] = {
         "raw_sums": privacy.trust == "aggregator",
         "max_epsilon": privacy.epsilon,
         "unsigned": True,
+        "methods": list(methods()),
     }
     sizes = {s: {n: len(own) for n, own in manifest.sites(s).items()} for s in PRIVATE_SPLITS}
-    policy["methods"] = list(methods())
     if backbone := config.model.backbone:
         policy["backbones"] = [backbone.name]
-    names, keys = sorted({*sizes["train"], *sizes["validation"]}), {}
+    keys, ledgers = {}, privacy.ledgers
     if is_signed := privacy.trust == "secure_sum" or config.roster is not None:
-        policy |= {
-            "colluders": privacy.colluders,
-            "min_sites": min(map(len, filter(None, sizes.values()))),
-        }
+        policy["colluders"] = privacy.colluders
+        policy["min_sites"] = min(map(len, filter(None, sizes.values())))
         keys[COORDINATOR] = Keys.load_or_create(folder / "coordinator.keys").public
-    for name in names:
+    for name in sorted({*sizes["train"], *sizes["validation"]}):
         if not name.replace("-", "").replace("_", "").isalnum() or name in ("server", COORDINATOR):
-            raise MedprivError(f"{path}: name the site {name} with letters, digits, - and _ only.")
+            raise MedprivError(f"Name the site {name} with letters, digits, - and _ only.")
         home = folder / "sites" / name
         own = [c for c in manifest.cases if c.site == name and c.split in PRIVATE_SPLITS]
         _write_manifest(home / "cases.csv", manifest, own)
         site = {
             "name": name,
             "cases": "cases.csv",
-            "ledger": str(privacy.ledgers / f"{file_name(name)}.ledger")
-            if privacy.ledgers
-            else "site.ledger",
-            "lifetime_epsilon": privacy.lifetime_epsilon,
-            "lifetime_delta": privacy.lifetime_delta,
+            "ledger": str(ledgers / f"{file_name(name)}.ledger") if ledgers else "site.ledger",
+            **privacy.model_dump(include={*_SITES_OWN} - {"ledgers"}),
             **data.model_dump(include=set(Identities.model_fields)),
             "policy": policy,
             "round_seconds": 0.01,
             "plugins": list(map(str, config.plugins)),
             "workers": 1,
-            "accelerator": config.runtime.accelerator,
-            "precision": config.runtime.precision,
+            **config.runtime.model_dump(include={"accelerator", "precision"}),
         }
         if isinstance(outside := config.own.outside, Path):
             site["teachers"] = str(outside / name)
@@ -74,15 +64,11 @@ def split_study(config: StudyConfig, folder: Path) -> StudyConfig:
         write_atomically(home / "site.yaml", yaml.safe_dump(site, sort_keys=False))
     shared = [case for case in manifest.cases if case.split not in PRIVATE_SPLITS]
     _write_manifest(public := folder / "public.csv", manifest, shared)
-    coordinators: dict[str, object] = {
-        "cases": public if shared else None,
-        "phantoms": None,
-        "public_patients": (),
-    }
+    own_data: dict[str, object] = {"phantoms": None, "public_patients": ()}
     if not data.cases and data.test_is_public is None:
-        coordinators["test_is_public"] = True
+        own_data["test_is_public"] = True
     changes = {
-        "data": data.model_copy(update=coordinators),
+        "data": data.model_copy(update=own_data | {"cases": public if shared else None}),
         "sites": sizes["train"],
         "privacy": privacy.model_copy(update=dict.fromkeys(_SITES_OWN)),
         "validation": config.validation.model_copy(update={"sites": sizes["validation"]}),

@@ -28,12 +28,12 @@ from medpriv.study.config import StudyConfig
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import file_name
-from medpriv.support.progress import Progress
+from medpriv.support.progress import Progress, no_progress
 from medpriv.support.spec import digest
 from medpriv.volumes.checks import Survey
-from medpriv.volumes.identities import are_published
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, mask_names, released_names
 from medpriv.volumes.scans import Task
+from medpriv.volumes.sequences import unnamed_channels
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,30 @@ class Wiring:
 
     config: StudyConfig
     manifest: Manifest
-    task: Task
     survey: Survey
     folder: RunFolder
-    #: The run that holds the teachers and ledgers: ``folder``, except in a later vote.
-    home: RunFolder
     #: Emptied when the command ends. A dry run's lies outside the run's folder.
     scratch: Path
-    progress: Progress
+    progress: Progress = no_progress
     #: Reaches the sites if they are elsewhere. The manifest then has no train rows.
     link: Link | None = None
     one_machine: bool = True
-    #: By default, each public scan's label is named as the scan.
-    label_names: Sequence[Path] = ()
     #: The coordinator's keys and roster, if its sites are elsewhere and it has them.
     party: Party | None = None
-    #: In a later vote, what the study started from.
+    #: In a later vote: the study that holds the teachers and ledgers, what that started from, and
+    #: the names of the new labels.
+    earlier: RunFolder | None = None
     origins: tuple[Origin, ...] | None = None
+    label_names: Sequence[Path] = ()
+
+    @property
+    def home(self) -> RunFolder:
+        return self.earlier or self.folder
+
+    @cached_property
+    def task(self) -> Task:
+        named = self.config.data.channels or self.manifest.sequences
+        return self.config.data.task(named or unnamed_channels(self.survey.channels))
 
     @property
     def split(self) -> str:
@@ -70,22 +77,18 @@ class Wiring:
         config, recipe = self.config, self.config.recipe()
         images = [case.images for case in self.manifest.split("public")]
         sizes, party = self._sizes(self.split), self.party or self._parties.get(COORDINATOR)
-        masks = recipe.own.public_masks
-        protected = Protected(self.manifest, self.test_is_public)
-        firsts = [files[0] for files in images]
-        needs_names = (
-            images and not self.label_names and (recipe.method.labels_public_scans or config.styles)
-        )
+        masks, names = recipe.own.public_masks, self.label_names
+        if images and not names and (recipe.method.labels_public_scans or config.styles):
+            firsts = [files[0] for files in images]
+            names = released_names(firsts, mask_names(firsts))
         return PublicStudy(
             id=self.folder.study,
             recipe=recipe,
             task=self.task,
             sizes=sizes,
             images=images,
-            label_names=released_names(firsts, mask_names(firsts))
-            if needs_names
-            else self.label_names,
-            other_masks=protected.public_masks(masks, self.task) if masks else (),
+            label_names=names,
+            other_masks=self._protected.public_masks(masks, self.task) if masks else (),
             link=self._link(sizes),
             local_site=self._local_site,
             aggregator=self._ledger(AGGREGATOR),
@@ -111,10 +114,13 @@ class Wiring:
         return replace(self.public, recipe=recipe, sizes=sizes, link=link, study_origins=origins)
 
     @property
+    def is_generated(self) -> bool:
+        return not (self.config.data.cases or self.link)
+
+    @property
     def has_patients(self) -> bool:
-        """Phantoms are nobody, and a control reads no patient, so they leave no record."""
-        is_generated = self.config.data.phantoms and not self.config.data.cases
-        return not (is_generated or self.config.control)
+        """Phantoms are nobody, and a control reads no patient, so neither is charged."""
+        return not (self.is_generated or self.config.control)
 
     @cached_property
     def register(self) -> Register:
@@ -122,29 +128,13 @@ class Wiring:
 
     @cached_property
     def test_is_public(self) -> bool:
-        if (declared := self.config.data.test_is_public) is not None:
-            return declared
-        scored = (f for f in self.survey.findings if f.case.split in ("test", "public"))
-        return self.config.data.cases is None or are_published(scored)
+        scored = [f for f in self.survey.findings if f.case.split in ("test", "public")]
+        return self.config.data.has_public_test(scored)
 
     @cached_property
-    def ledgers(self) -> dict[str, LedgerBinding]:
-        """The ledgers that the sites on this machine charge, by name."""
-        if not self.config.record.is_private:
-            return {}
-        own = self.site_ledgers(self.split)
-        if not self.config.own.is_pooled:
-            return own
-        return {POOLED: self._ledger(POOLED), **own}
+    def ledgers(self) -> dict[str, dict[str, LedgerBinding]]:
+        """The ledgers of the sites on this machine, by split and then by file name."""
 
-    def site_ledgers(self, split: str) -> dict[str, LedgerBinding]:
-        return self._site_ledgers[split]
-
-    def private_ledgers(self) -> list[LedgerBinding]:
-        return [ledger for split in PRIVATE_SPLITS for ledger in self.site_ledgers(split).values()]
-
-    @cached_property
-    def _site_ledgers(self) -> dict[str, dict[str, LedgerBinding]]:
         def of(split: str) -> dict[str, LedgerBinding]:
             sites = {file_name(site): own for site, own in self.manifest.sites(split).items()}
             ledgers = {name: self._ledger(name, patients) for name, patients in sites.items()}
@@ -152,8 +142,23 @@ class Wiring:
 
         return {split: of(split) for split in PRIVATE_SPLITS}
 
+    @property
+    def charged(self) -> dict[str, LedgerBinding]:
+        """The ledgers that the config's method charges, by file name."""
+        pooled = {POOLED: self._ledger(POOLED)} if self.config.own.is_pooled else {}
+        return pooled | self.ledgers[self.split] if self.config.record.is_private else {}
+
+    def private_ledgers(self) -> list[LedgerBinding]:
+        return [ledger for split in self.ledgers.values() for ledger in split.values()]
+
     def exposures(self) -> list[Account]:
         """Return the runs that record who is public, or is learned from without noise."""
+        data = self.config.data
+        # Even a control learns from the patients and masks that were declared public.
+        if self.is_generated or not (
+            self.has_patients or data.public_patients or data.public_masks_are_usable
+        ):
+            return []
         groups = {Purpose.PUBLIC: self.manifest.split("public")}
         if self.test_is_public and self.split == "train":
             groups[Purpose.PUBLIC] += self.manifest.split("test")
@@ -164,7 +169,7 @@ class Wiring:
                 f"{self.folder.study} {purpose}", Exposure(), purpose
             )
             for purpose, cases in groups.items()
-            if cases and self.has_patients
+            if cases
         ]
 
     def pins(self) -> dict[str, str]:
@@ -185,14 +190,13 @@ class Wiring:
 
     def site_data(self, name: str, split: str, workers: Workers) -> SiteData:
         sites, config = self.manifest.sites(split), self.config
-        backbones = [backbone.name] if (backbone := config.model.backbone) else []
-        backbones += [
+        backbones = [
             str(b) for folder in config.validation.models for b in folder.rglob("backbone")
         ]
+        if config.model.backbone and self.split == "train":
+            backbones = [config.model.backbone.name]
         if config.own.is_pooled and split == "train":
-            sites = {
-                name: {patient: own for site in sites.values() for patient, own in site.items()}
-            }
+            sites = {name: dict(patient for site in sites.values() for patient in site.items())}
         return SiteData(
             name,
             dict.fromkeys(sites[name], ()) if config.control else sites[name],
@@ -209,28 +213,26 @@ class Wiring:
 
     def _open(self, name: str, workers: Workers, asked: Question) -> tuple[SiteData, LedgerBinding]:
         split = asked.method.split
-        return self.site_data(name, split, workers), self.site_ledgers(split)[file_name(name)]
+        return self.site_data(name, split, workers), self.ledgers[split][file_name(name)]
 
     def _local_site(self, name: str, request: TrainingRequest) -> Any:
-        members, ledger = self.site_ledgers("train"), self._ledger(POOLED)
+        members, ledger = self.ledgers["train"], self._ledger(POOLED)
         if not self.config.own.is_pooled:
             members, ledger = {}, members[file_name(name)]
-        data, checkpoints = (
-            self.site_data(name, "train", Workers(1)),
-            self.folder.private / "checkpoints",
-        )
-        return self.config.record.load("site")(
-            request, data, ledger, [*members.values()], checkpoints
-        )
+        data, half = self.site_data(name, "train", Workers(1)), self.config.record.load("site")
+        return half(request, data, ledger, [*members.values()], self.folder.private / "checkpoints")
+
+    @property
+    def _protected(self) -> Protected:
+        return Protected(self.manifest, self.test_is_public)
 
     def _public_masks(self) -> list[Path | None]:
-        data = self.config.data
-        if not data.public_masks_are_usable or self.split != "train":
+        if not self.config.data.public_masks_are_usable or self.split != "train":
             return []
         public = self.manifest.split("public")
         if not any(masks := [case.mask for case in public]):
             raise MedprivError("data.public_masks_are_usable is on, but no public row has a mask.")
-        Protected(self.manifest, self.test_is_public).require_own_masks(public, self.task)
+        self._protected.require_own_masks(public, self.task)
         return masks
 
     def _sizes(self, split: str) -> dict[str, int]:
@@ -265,21 +267,20 @@ class Wiring:
 
     def _ledger(self, name: str, patients: Collection[str] = ()) -> LedgerBinding:
         privacy, home = self.config.privacy, self.home
+        register = standing_register() if name == EXPOSED else self.register
         cap = None if name in (AGGREGATOR, POOLED, EXPOSED) else privacy.cap()
         path = home.private / "ledgers" / f"{name}.ledger"
         if privacy.ledgers and not self.config.control:
             path = privacy.ledgers / path.name
-        elif self.has_patients and not path.exists():  # A run of an earlier release has its own.
-            folder = self.register.ledgers(privacy.cap() if name == POOLED else cap)
-            path = folder / path.name
-        about = {
-            "study": self.folder.study,
-            "starts": self._starts if patients and name != EXPOSED else [],
-        }
+        # A run of an earlier release has its own.
+        elif (self.has_patients or name == EXPOSED) and not path.exists():
+            path = register.ledgers(privacy.cap() if name == POOLED else cap) / path.name
+        starts = self._starts if patients and name != EXPOSED else []
+        about = {"study": self.folder.study, "starts": starts}
         people = [self.survey.people[patient] for patient in patients]
-        return LedgerBinding(path, cap, home.ledger_ids.get(name), people, self.register, about)
+        return LedgerBinding(path, cap, home.ledger_ids.get(name), people, register, about)
 
-    @property
+    @cached_property
     def _starts(self) -> list[str]:
         """The studies whose results this one passes on."""
         earlier = [study for origin in self.public.origins for study in origin.studies or ()]
