@@ -42,6 +42,11 @@ class _Settings(Spec):
 class LabelClustering:
     """Separate each client's style of labelling from its errors. See docs/clustering.md.
 
+    It adds no noise, so its results are only as private as the reports that it is given.
+
+        model = LabelClustering(n_styles=2).fit(reports)  # (cases, clients, ...)
+        styles = model.predict(reports)
+
     Args:
         n_styles: How many styles to return, or ``auto`` to choose by held-out reports.
         error_model: ``gaussian`` for numbers and codes, ``bernoulli`` for masks.

@@ -92,7 +92,12 @@ def parse_manifest(
 
 
 def masks_by_patient(manifest: str | os.PathLike[str]) -> list[list[Path]]:
-    """Return the mask files of each patient in a manifest's train split."""
+    """Return the mask files of each patient in a manifest's train split.
+
+    Nothing here is private. It groups the masks so that each patient becomes one record:
+
+        records = [describe(masks) for masks in masks_by_patient("cases.csv")]
+    """
     sites = read_manifest(Path(manifest)).sites().values()
     return [[case.mask for case in cases if case.mask] for site in sites for cases in site.values()]
 

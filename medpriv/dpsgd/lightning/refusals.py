@@ -129,7 +129,10 @@ def replace_batch_norm(module: nn.Module) -> nn.Module:
     """Replace BatchNorm by GroupNorm and drop InstanceNorm's running statistics, in place.
 
     Call it before the optimizer is made. Scales and shifts are kept; the statistics are lost, so
-    a pretrained network will need some training to recover.
+    a pretrained network will need some training to recover. The new layers neither mix patients
+    nor store their raw statistics, which DP-SGD cannot protect.
+
+        module = replace_batch_norm(MyModule())
     """
     for name, layer in list(module.named_children()):
         if isinstance(layer, _BATCH_NORMS):
