@@ -3,7 +3,8 @@ import os
 import random
 import signal
 import socket
-from functools import cache
+import sqlite3
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,10 +15,11 @@ from hypothesis import settings
 from lightning.fabric.utilities import registry
 
 from medpriv.dpsgd import seeding
+from medpriv.report import page
 from medpriv.study.config_file import load_config
 from medpriv.study.split import split_study
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
-from tests.helpers import TINY_STUDY, train, write_backbone
+from tests.helpers import TINY_STUDY, believe_votes, own_home, train, write_backbone
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -28,6 +30,21 @@ os.environ["OMP_NUM_THREADS"] = "1"
 seeding._LIBRARIES.update(("pytest", "_pytest"))
 # Each Trainer would read the entry points of every installed package.
 registry.entry_points = cache(registry.entry_points)
+_draw_chart, _charts = page._noise_chart, {}
+
+
+def _chart_drawn_once(sites):
+    if (key := repr([(name, site.events) for name, site in sites.items()])) not in _charts:
+        _charts[key] = _draw_chart(sites)
+    return _charts[key]
+
+
+page._noise_chart = _chart_drawn_once
+
+
+class _Unflushed(sqlite3.Connection):
+    def execute(self, sql, *values):
+        return super().execute(sql.replace("synchronous = EXTRA", "synchronous = OFF"), *values)
 
 
 def pytest_collection_finish():
@@ -47,7 +64,16 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def home_of_shared_fixtures(tmp_path_factory):
+    """A shared fixture that spends should also use ``own_home``, or their order would matter."""
     os.environ["MEDPRIV_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True)
+def unflushed(request, monkeypatch):
+    """Flushing takes a third of a tiny study's time. It matters only if the power fails."""
+    if request.path.parent.name != "privacy":
+        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+        monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=_Unflushed))
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +107,27 @@ def config(cohort, tmp_path_factory):
 def finished(config, tmp_path_factory):
     """A finished PATE run. Do not change it."""
     output = tmp_path_factory.mktemp("finished") / "run"
-    assert train(config, output) == 0
+    with own_home(output.with_name("home")):
+        assert train(config, output) == 0
     return output
+
+
+@pytest.fixture
+def refused(home, tmp_path, capsys):
+    """Call ``train`` or ``medpriv``, which must refuse and charge nothing. Return the message."""
+
+    def ledgers():
+        paths = [*home.rglob("*.ledger"), *tmp_path.rglob("*.ledger")]
+        return {path: path.read_bytes() for path in paths}
+
+    def run(command, *words):
+        before, releases = ledgers(), set(tmp_path.rglob("release"))
+        capsys.readouterr()
+        assert command(*words) == 2
+        assert ledgers() == before and set(tmp_path.rglob("release")) == releases
+        return capsys.readouterr().err
+
+    return run
 
 
 @pytest.fixture(scope="session")
@@ -112,6 +157,17 @@ def repeatable_keys(monkeypatch):
     keys = SimpleNamespace(randbits=random.Random(0).getrandbits)
     monkeypatch.setattr("medpriv.privacy.randomness.secrets", keys)
     monkeypatch.setattr("medpriv.methods.pate.deal.secrets", keys)
+
+
+@pytest.fixture
+def believed_votes(monkeypatch):
+    """Have a student learn from a tiny study's votes, although they are all noise."""
+    believe_votes(monkeypatch)
+
+
+@pytest.fixture
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

@@ -1,13 +1,19 @@
 import csv
 import json
 import math
+import os
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from opacus.accountants import PRVAccountant
 from scipy import optimize, stats
 
 from medpriv.cli import main
+from medpriv.methods.pate.evidence import Verdict
+from medpriv.privacy.ledger import Ledger, ledgers_in
+from medpriv.privacy.statement import Statement
 from medpriv.volumes.scans import Task
 
 ROOT = Path(__file__).parents[1]
@@ -18,6 +24,11 @@ TINY_STUDY = {
     "model": {"network": TINY_NETWORK, "training": {"steps": 4, "batch_size": 2}},
     "runtime": {"workers": 1},
 }
+#: Options under which noise is worked out by a formula, which is quick.
+UNSAMPLED = ("--dpsgd.schedule=constant", "--dpsgd.sampling_rate=1", "--federated.sampling_rate=1")
+DPSGD = ("--method", "dpsgd", *UNSAMPLED)
+#: For saving a model that no study made.
+NOT_PRIVATE = Statement.without_privacy({"North": 3}).to_json()
 
 
 def medpriv(*arguments):
@@ -26,6 +37,31 @@ def medpriv(*arguments):
 
 def train(config, output, *overrides):
     return medpriv("train", "--config", config, "--output", output, *overrides)
+
+
+@contextmanager
+def own_home(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEDPRIV_HOME", str(folder))
+        yield
+
+
+def spending(folder=None):
+    """Return the runs of each site's ledger, by default in the standing record."""
+    paths = ledgers_in(Path(folder or os.environ["MEDPRIV_HOME"]), below=True)
+    return {path.stem: Ledger(path).runs() for path in paths if path.stem != "study.exposed"}
+
+
+def stop(*_):
+    """Stands in for a function, as if Ctrl-C had come there."""
+    raise KeyboardInterrupt
+
+
+def believe_votes(patch):
+    def weigh(votes, *_, **__):
+        return Verdict(every := torch.ones_like(votes, dtype=bool), ~every, True)
+
+    patch.setattr("medpriv.methods.pate.labels.weigh", weigh)
 
 
 def write_backbone(folder, hidden_size=16, patch_size=28):

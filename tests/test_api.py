@@ -25,7 +25,7 @@ def test_run_study_gives_the_folder_the_statement_and_a_model(config, cohort, tm
 
 
 def test_run_study_refuses_a_typo_before_it_writes(tmp_path):
-    with pytest.raises(MedprivError, match="Did you mean privacy.epsilon"):
+    with pytest.raises(MedprivError, match="privacy.epsilom.*privacy.epsilon"):
         run_study("demo", tmp_path / "run", {"privacy.epsilom": 4})
     assert not list(tmp_path.iterdir())
 

@@ -39,10 +39,10 @@ def test_the_installed_command_runs_the_demo_outside_the_checkout(tmp_path, sour
         requirement = f"git+{project.as_uri()}"
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", target, requirement)
-    brief = "--data.phantoms.patients_per_site 1 --model.training.steps 2 --runtime.workers 1"
-    brief += " --codec.steps 2 --painting.pretraining_steps 2"
+    short = "--data.phantoms.patients_per_site 1 --model.training.steps 2 --runtime.workers 1"
+    short += " --codec.steps 2 --painting.pretraining_steps 2"
     shown = run(
-        *(target / "bin/medpriv", "train", "--config", "configs/demo.yaml", *brief.split()),
+        *(target / "bin/medpriv", "train", "--config", "configs/demo.yaml", *short.split()),
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(target)},
     )

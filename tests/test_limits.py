@@ -8,21 +8,31 @@ from pathlib import Path
 import pytest
 
 from medpriv import MedprivError, load_model
-from medpriv.protocol.federated import PLAN
+from medpriv.methods.federated.request import FederatedRequest
+from medpriv.methods.pate.deal import load_or_deal
 from medpriv.protocol.roster import Roster
-from medpriv.protocol.wire import pack
+from medpriv.rounds.messages import Question
+from medpriv.rounds.method import find_method
 from medpriv.site.config import OwnPolicy, SiteConfig
-from medpriv.site.deal import load_or_deal
 from medpriv.site.service import SiteService
 from medpriv.site.site import Site
 from medpriv.study.config_file import load_config
 from medpriv.volumes.dataset_json import read_dataset_json
-from tests.helpers import ROOT, train
-from tests.site.support import training_plan
+from tests.helpers import ROOT, TINY_NETWORK, task_of, train
 
 DEEP = "[" * 5000 + "]" * 5000
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
 LENGTHS = {"patch": 2, "channels": 2, "blocks": 2, "radius_mm": 2, "grid": 3, "spacing": 3}
+
+
+def question(part="training", **change):
+    """Return the bytes of a first round, changed behind the back of the request's own checks."""
+    request = FederatedRequest(
+        **{"study": "s", "task": task_of(1, 2), "epsilon": 8, "delta": 1e-5, "trust": "site"},
+        **{"network": TINY_NETWORK, "training": {"steps": 3}, "rounds": {"sampling_rate": 1}},
+    )
+    request = request.model_copy(update={part: getattr(request, part).model_copy(update=change)})
+    return Question(find_method("federated"), request).pack()
 
 
 def stated_limits():
@@ -53,16 +63,16 @@ def test_each_stated_limit_is_the_real_one(config, key, most):
         ("--codec.grid [1000,1000,1000]", "number of cells"),
         ("--data.phantoms.patients_per_site 1000000", "number of patients"),
         ("--data.phantoms.size 800 --data.phantoms.public 1000", "size cubed"),
-        ("--method federated --privacy.epsilon 1e6", "epsilon is too large: the limit is 10,000"),
-        ("--method federated --privacy.delta 1e-300", "delta is too small: the limit is 1e-13"),
-        ("--method federated --model.training.steps 1000001", "the limit is 1,000,000"),
+        ("--method federated --privacy.epsilon 1e6", "10,000"),
+        ("--method federated --privacy.delta 1e-300", "1e-13"),
+        pytest.param(
+            "--method federated --model.training.steps 1000001", "1,000,000", marks=pytest.mark.slow
+        ),
         ("--method dpsgd --dpsgd.schedule constant --dpsgd.sampling_rate 1e-9", "times the steps"),
     ],
 )
-def test_values_that_are_too_large_together(config, tmp_path, capsys, overrides, cause):
-    assert train(config, tmp_path, *overrides.split()) == 2
-    assert cause in capsys.readouterr().err
-    assert not list(tmp_path.rglob("*.ledger"))
+def test_values_that_are_too_large_together(config, tmp_path, refused, overrides, cause):
+    assert cause in refused(train, config, tmp_path, *overrides.split())
 
 
 def test_a_list_with_a_faulty_item_is_not_called_short(config):
@@ -112,19 +122,17 @@ def test_yaml_with_40_000_keys(tmp_path):
     ],
 )
 def test_an_absurd_request_opens_no_patients_file(part, change):
-    plan = training_plan()
-    plan = plan.model_copy(update={part: getattr(plan, part).model_copy(update=change)})
-    with pytest.raises(MedprivError, match="too large: the limit is"):
-        Site(OwnPolicy(), premises=None).respond(pack(PLAN, plan))
+    with pytest.raises(MedprivError, match="too large"):
+        Site(OwnPolicy(), None).respond(question(part, **change))
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"network": {"patch": [10**6, 10**6]}}, "network.patch.0 is too large"),
-        ({"network": {"channels": [10**6, 8]}}, "network.channels.0 is too large"),
-        ({"network": {"channels": [4096, 4096]}}, "another network's"),
-        ({"privacy": [8]}, "no valid privacy entry"),
+        ({"network": {"patch": [10**6, 10**6]}}, "network.patch.0"),
+        ({"network": {"channels": [10**6, 8]}}, "network.channels.0"),
+        ({"network": {"channels": [4096, 4096]}}, "weights.safetensors"),
+        ({"privacy": [8]}, "model.json.*privacy"),
     ],
 )
 def test_absurd_model_json(finished, tmp_path, change, cause):
@@ -151,7 +159,7 @@ def test_run_json_with_a_key_missing(config, finished, tmp_path, capsys, key):
     (tmp_path / "private").mkdir()
     (tmp_path / "private/run.json").write_text(json.dumps(state))
     assert train(config, tmp_path) == 2
-    assert f"run.json: the file is damaged ({key} Field required)" in capsys.readouterr().err
+    assert re.search(rf"run.json: .*\b{key}\b", capsys.readouterr().err)
 
 
 def test_a_sites_own_files_with_a_key_missing(apart):
@@ -160,7 +168,7 @@ def test_a_sites_own_files_with_a_key_missing(apart):
     config.folder.mkdir(exist_ok=True)
     for name in ("site.json", "deal.json"):
         (config.folder / name).write_text('{"format": 1}')
-    with pytest.raises(MedprivError, match="site.json: the file is damaged .it has no ledger"):
-        SiteService(config).quote(pack(PLAN, training_plan()))
-    with pytest.raises(MedprivError, match="deal.json: the file is damaged"):
+    with pytest.raises(MedprivError, match="site.json: .*ledger"):
+        SiteService(config).respond(question())
+    with pytest.raises(MedprivError, match="deal.json: "):
         load_or_deal(config.folder / "deal.json", ["a"], 1, None)

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from safetensors import SafetensorError
 
-from medpriv import MedprivError
+from medpriv import MedprivError, run_study
 from medpriv.privacy.database import transaction
-from medpriv.site.federated import RoundTaker
+from medpriv.site.site import Site
 from medpriv.support.errors import BudgetError
-from medpriv.support.files import write_atomically, writing
+from medpriv.support.files import DISK_IS_FULL, write_atomically, writing
 from medpriv.volumes.table import in_any_case
 from tests.helpers import medpriv, read_rows, train, write_rows
 
@@ -28,14 +28,14 @@ from tests.helpers import medpriv, read_rows, train, write_rows
         SafetensorError("I/O error: No space left on device (os error 28)"),
     ],
 )
-def test_a_full_disk_is_named(config, tmp_path, capsys, monkeypatch, error):
+def test_a_full_disk_is_named(config, tmp_path, home, capsys, monkeypatch, error):
     def fail(*_):
         raise error
 
     monkeypatch.setattr("os.fsync", fail)
     assert train(config, tmp_path) == 2
-    assert re.search(f"{re.escape(str(tmp_path))}.*the disk is full", capsys.readouterr().err)
-    assert not list(tmp_path.rglob("*.partial"))
+    assert re.search(f"{re.escape(str(home))}.*{DISK_IS_FULL}", capsys.readouterr().err)
+    assert not [*tmp_path.rglob("*.partial"), *home.rglob("*.partial")]
 
 
 def test_another_error_is_not_taken_for_a_full_disk(tmp_path):
@@ -46,7 +46,7 @@ def test_another_error_is_not_taken_for_a_full_disk(tmp_path):
 def test_a_ledger_on_a_full_disk_is_not_called_damaged(tmp_path):
     sqlite3.connect(path := tmp_path / "a.ledger").close()
     with (
-        pytest.raises(MedprivError, match="a.ledger: the disk is full"),
+        pytest.raises(MedprivError, match=f"a.ledger: {DISK_IS_FULL}"),
         transaction(path, write=True) as db,
     ):
         db.execute("PRAGMA max_page_count = 1")
@@ -86,14 +86,11 @@ def test_paths_in_the_wrong_case_list_their_folder_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("error", "trust"), [(MedprivError, "site"), (BudgetError, "site"), (BudgetError, "secure_sum")]
 )
-def test_one_machine_gives_a_sites_reason(config, tmp_path, capsys, monkeypatch, error, trust):
-    def respond(self, message):
-        if message.kind == "round":
-            raise error("Its own reason.")
-        return accept(self, message)
+def test_one_machine_gives_a_sites_reason(config, tmp_path, monkeypatch, error, trust):
+    def answer(*_):
+        raise error("Its own reason.")
 
-    accept = RoundTaker.respond
-    monkeypatch.setattr(RoundTaker, "respond", respond)
-    options = ["--method", "federated", "--federated.sampling_rate", 1, "--privacy.trust", trust]
-    assert train(config, tmp_path, *options) == 2
-    assert "SiteA could not answer: Its own reason." in capsys.readouterr().err
+    monkeypatch.setattr(Site, "answer", answer)
+    options = {"method": "federated", "federated.sampling_rate": 1, "privacy.trust": trust}
+    with pytest.raises(error, match="SiteA.*Its own reason"):
+        run_study(config, tmp_path, options)

@@ -109,6 +109,8 @@ class PublicStudy:
     @cached_property
     def borrowed(self) -> dict[str, tuple[str, list[Provenance]]]:
         """The hash and the makers of what is given as public, although medpriv made it."""
+        if self.study_origins is not None:  # They are named there, and may be gone by now.
+            return {}
         marks, found = set[bytes](), []
         for path in (masks := [*filter(None, self.public_masks), *self.other_masks]):
             at = self.public_masks.index(path) if path in self.public_masks else None

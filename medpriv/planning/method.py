@@ -72,7 +72,7 @@ class Forecast:
     def received(self) -> float:
         """Return the bytes that a site sends."""
         sums = sum(answer_bytes(self.request, each.stage) for each in self.plan.rounds)
-        return sums + _ENVELOPE * (1 + len(self.plan.rounds) / 5)
+        return sums + _ENVELOPE * (0.5 + len(self.plan.rounds) / 5)
 
     def kept_at_site(self, patients: int) -> float:
         """Return the bytes that stay in a site's folder, beside its ledger."""

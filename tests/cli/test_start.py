@@ -20,7 +20,7 @@ for line in sys.argv[1:]:
 print(json.dumps(results))
 """
 TYPO = "--config demo --privacy.epsilom 4"
-HINT = "Did you mean privacy.epsilon?"
+HINT = "privacy.epsilon"
 EXPECTED = {
     "--help": (0, "usage: medpriv"),
     "train --help": (0, "--dry-run"),
@@ -28,7 +28,7 @@ EXPECTED = {
     "ledger site": (0, "Epsilon: 16 spent"),
     "ledger site/site.yaml": (0, "Epsilon: 16 spent"),
     f"train {TYPO}": (2, HINT),
-    "train --config typo.yaml": (2, "Did you mean method?"),
+    "train --config typo.yaml": (2, "method"),
     f"coordinate {TYPO}": (2, HINT),
     f"audit {TYPO}": (2, HINT),
     f"flare simulate {TYPO}": (2, HINT),

@@ -6,6 +6,9 @@ import shlex
 import shutil
 from pathlib import Path
 
+from medpriv.privacy.account import LedgerBinding
+from medpriv.privacy.ledger import Ledger
+from medpriv.protocol.roster import Roster
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import ROOT, medpriv, read_rows, read_statement, write_rows
 
@@ -46,9 +49,11 @@ def test_a_newcomer_gets_from_keys_to_a_validated_model(backbone, tmp_path, monk
         )
     lines = "".join(re.findall("```sh\n(.*?)```", page, re.S)).splitlines()
     shown = "".join(run_line(line, capsys) for line in lines)
-    assert "fingerprint" in shown and "Warning" not in shown
-    for group in ("training", "validation"):
-        assert f"Epsilon of {group} patients: 4 spent, 12 left of 16" in shown
+    fingerprint = Roster.load(Path("roster.yaml")).digest()[:32]
+    assert fingerprint in shown and "Warning" not in shown
+    for history in LedgerBinding(Path("north/site.ledger")).with_listed().histories():
+        assert (history.spent.epsilon, len(history.entries)) == (4, 1)
+    assert len(Ledger(Path("north/site.ledger")).runs()) == 2
     for run in ("runs/a", "runs/a-scores"):
         statement = read_statement(Path(run))
         assert (statement["trust"], statement["epsilon"]) == ("secure_sum", 4)

@@ -12,7 +12,7 @@ from scipy import ndimage
 from medpriv.models.model import AveragedModel, Model, ModelSpec
 from medpriv.models.network import build_network
 from medpriv.volumes.scans import Task
-from tests.helpers import ROOT, on_backbone, read_rows, train
+from tests.helpers import ROOT, on_backbone, own_home, read_rows, train
 
 FORMAT1 = ROOT / "tests/fixtures/format1/release"
 STATEMENT = json.loads((FORMAT1 / "privacy.json").read_text())
@@ -60,7 +60,8 @@ def unets(tmp_path_factory):
 @pytest.fixture(scope="package")
 def head(config, backbone, tmp_path_factory):
     output = tmp_path_factory.mktemp("probe") / "run"
-    with pytest.MonkeyPatch.context() as patch:  # The same noise, and so the same masks, each time.
+    with own_home(output.with_name("home")), pytest.MonkeyPatch.context() as patch:
+        # The same noise, and so the same masks, each time.
         keys = SimpleNamespace(randbits=random.Random(0).getrandbits)
         patch.setattr("medpriv.privacy.randomness.secrets", keys)
         assert train(config, output, *on_backbone(backbone), "--privacy.epsilon", 50) == 0

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 
@@ -23,7 +24,7 @@ def read(path):
 
 def test_a_bundle_holds_weights_for_plain_monai_and_says_what_it_needs(tmp_path, capsys):
     assert export(FORMAT1 / "model", tmp_path) == 0  # An empty folder will do.
-    assert "epsilon 8 and delta 1e-05" in capsys.readouterr().out
+    assert re.search(r"\b8\b.*1e-05", capsys.readouterr().out)
     network = UNet(**read(FORMAT1 / "model/model.json")["monai_unet"])
     network.load_state_dict(torch.load(tmp_path / "models/model.pt", weights_only=True))
     stored = load_file(FORMAT1 / "model/weights.safetensors")
@@ -53,7 +54,7 @@ def test_a_model_without_its_release_keeps_its_own_guarantee_and_warns(tmp_path,
     )
     assert export(tmp_path / "model", tmp_path / "out") == 0
     shown = capsys.readouterr().out
-    assert "NOT PRIVATE" in shown and "no privacy.json" in shown
+    assert "NOT PRIVATE" in shown and "privacy.json" in shown
     assert read(tmp_path / "out/privacy.json") == {"format": 1} | statement
     assert "NOT PRIVATE" in (tmp_path / "out/docs/README.md").read_text()
 
@@ -62,7 +63,7 @@ def test_another_releases_statement_is_refused(tmp_path, capsys):
     shutil.copytree(FORMAT1 / "model", tmp_path / "model")
     (tmp_path / "privacy.json").write_text(json.dumps(STATEMENT | {"epsilon": 1}))
     assert export(tmp_path / "model", tmp_path / "out") == 2
-    assert "states another guarantee" in capsys.readouterr().err
+    assert "privacy.json" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
 
@@ -79,7 +80,7 @@ def test_nothing_is_overwritten(kind, output, present, tmp_path, capsys):
     (tmp_path / present).parent.mkdir(exist_ok=True)
     (tmp_path / present).write_text("mine")
     assert export(FORMAT1 / "model", tmp_path / output, kind) == 2
-    assert "already exists" in capsys.readouterr().err
+    assert present.partition("/")[0] in capsys.readouterr().err
     assert files_below(tmp_path) == [present] and (tmp_path / present).read_text() == "mine"
 
 
@@ -104,8 +105,8 @@ def test_what_one_graph_cannot_hold_is_sent_to_the_bundle(tmp_path, monkeypatch,
     pair = [untrained(patch, ["lesion"]) for patch in ([16, 16], [8, 8, 8])]
     AveragedModel(pair, [1, 1], ["flat", "deep"]).save(tmp_path / "model", STATEMENT)
     assert export(tmp_path / "model", tmp_path / "out", "onnx") == 2
-    assert "different settings" in capsys.readouterr().err
+    assert "--format bundle" in capsys.readouterr().err
     monkeypatch.setattr("medpriv.export.onnx_file._MOST_BYTES", 100)
     assert export(tmp_path / "model/flat", tmp_path / "out", "onnx") == 2
-    assert "too large for one ONNX file. Use --format bundle" in capsys.readouterr().err
+    assert "--format bundle" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -7,7 +7,7 @@ from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network
 from medpriv.models.settings import NetworkSpec
 from medpriv.volumes.scans import Task
-from tests.helpers import medpriv
+from tests.helpers import NOT_PRIVATE, medpriv
 
 VALUES = np.random.default_rng(0).random((12, 10, 4, 2)) * 100
 AFFINE = np.array([[0, -2, 0, 5], [3, 0, 0, 6], [0, 0, 4, 7], [0, 0, 0, 1.0]])
@@ -20,7 +20,7 @@ def folder(tmp_path):
     spec = ModelSpec(task=task, network=NetworkSpec(patch=(8, 8), channels=(4, 8)))
     network = build_network(spec.network, task)
     list(network.parameters())[-1].data.zero_()
-    Model(spec, network).save(tmp_path / "model", dict.fromkeys(("private", "epsilon", "delta")))
+    Model(spec, network).save(tmp_path / "model", NOT_PRIVATE)
     return tmp_path / "model"
 
 
@@ -41,10 +41,10 @@ def test_paths_and_images_get_the_mask_that_the_command_writes(folder, tmp_path)
 @pytest.mark.parametrize(
     ("scan", "cause"),
     [
-        ("absent.nii", "absent.nii: the file is missing"),
+        ("absent.nii", "absent.nii: "),
         (VALUES, "a path or a nibabel image"),
         ([], "a path or a nibabel image"),
-        (nib.Nifti1Image(VALUES[..., 0], AFFINE), "in memory: the scan has 1 channel"),
+        (nib.Nifti1Image(VALUES[..., 0], AFFINE), "1 channel"),
         (nib.Nifti1Image(VALUES, None), "left and right are unknown"),
         (nib.Nifti1Image(VALUES * np.inf, AFFINE), "infinite"),
         ([nib.Nifti1Image(VALUES[:n, ..., 0], AFFINE) for n in (12, 8)], "does not fit"),

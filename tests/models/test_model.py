@@ -7,18 +7,18 @@ import torch
 from monai.networks.nets import UNet
 from safetensors.torch import load_file
 
+from medpriv import MedprivError
 from medpriv.models.inference import largest_component
 from medpriv.models.metrics import dice_by_patient
 from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network, count_weights
 from medpriv.models.settings import NetworkSpec, TrainingSpec
 from medpriv.models.training import train_network
-from medpriv.privacy.statement import Statement
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from medpriv.volumes.scans import Task, read_image
 from medpriv.volumes.store import store_case
-from tests.helpers import task_of
+from tests.helpers import NOT_PRIVATE, task_of
 
 TASK = Task(channels=("t1", "flair"), classes=("oedema", "core"))
 
@@ -27,7 +27,7 @@ TASK = Task(channels=("t1", "flair"), classes=("oedema", "core"))
 def test_the_model_folder_loads_into_plain_monai(tmp_path, norm):
     spec = ModelSpec(task=TASK, network=NetworkSpec(patch=(8, 8), channels=(4, 8), norm=norm))
     model = Model(spec, build_network(spec.network, TASK, seed=3))
-    model.save(tmp_path, Statement.without_privacy({"North": 3}).to_json())
+    model.save(tmp_path, NOT_PRIVATE)
     plain = UNet(**json.loads((tmp_path / "model.json").read_text())["monai_unet"])
     plain.load_state_dict(load_file(tmp_path / "weights.safetensors"))
     assert count_weights(spec.network, TASK) == sum(p.numel() for p in plain.parameters())
@@ -81,3 +81,12 @@ def test_dice_pools_a_patients_scans_and_weighs_classes_equally():
 def test_the_largest_component_may_hold_several_classes():
     labels = np.array([[[1, 1, 0, 1, 2, 2]]])
     assert largest_component(labels).tolist() == [[[0, 0, 0, 1, 2, 2]]]
+
+
+def test_a_model_is_not_saved_as_private_without_its_figures(tmp_path):
+    spec = ModelSpec(task=TASK, network=NetworkSpec(patch=(8, 8), channels=(4, 8)))
+    with pytest.raises(MedprivError):
+        Model(spec, build_network(spec.network, TASK)).save(
+            tmp_path, NOT_PRIVATE | {"private": True}
+        )
+    assert not list(tmp_path.iterdir())

@@ -23,7 +23,6 @@ def test_lesions_have_the_hinted_brightness_and_stay_inside_the_skull(axes):
     assert torch.equal(batch["image"][:, 1][label == 0], image[:, 1][label == 0])
 
 
-@pytest.mark.slow
 def test_labels_teach_the_brightness_despite_a_wrong_one(tmp_path):
     mask = torch.zeros(4, 4, 4, dtype=torch.uint8)
     mask[:2] = 1

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from medpriv.models.model import load_model
 from medpriv.models.smooth_kernels import smooth_kernels
-from tests.helpers import read_statement, train
+from tests.helpers import UNSAMPLED, read_statement, train
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.Conv3d])
@@ -37,9 +37,8 @@ def test_upsampling_becomes_linear_interpolation(kind, mode):
 @pytest.mark.parametrize("smooth", [True, False])
 @pytest.mark.parametrize("method", ["dpsgd", "federated", "nonprivate"])
 def test_a_study_releases_smooth_kernels_only_when_asked(config, tmp_path, method, smooth):
-    assert (
-        train(config, tmp_path, "--method", method, "--model.training.smooth_kernels", smooth) == 0
-    )
+    options = ["--method", method, "--model.training.smooth_kernels", smooth, *UNSAMPLED]
+    assert train(config, tmp_path, *options, "--model.training.steps", 2) == 0
     network = load_model(tmp_path / "release/model").network
     released = nn.utils.parameters_to_vector(network.parameters()).detach()
     smooth_kernels(network)

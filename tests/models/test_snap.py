@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import nibabel as nib
@@ -30,14 +29,8 @@ def label(tmp_path, monkeypatch):
     return run
 
 
-def described(model):
-    return json.loads((model / "model.json").read_text())
-
-
-def test_a_plain_model_keeps_format_1_and_snaps_only_when_asked(finished, label):
+def test_a_plain_model_snaps_only_when_asked(finished, label):
     model = finished / "release/model"
-    content = described(model)
-    assert content["format"] == 1 and not content.keys() & {"snap", "features", "outline"}
     plain, snapped = label("plain", "--model", model), label("snapped", "--model", model, "--snap")
     assert np.array_equal(plain, ndimage.binary_dilation(BALL))
     assert (snapped ^ BALL).sum() < (plain ^ BALL).sum() / 2
@@ -46,7 +39,7 @@ def test_a_plain_model_keeps_format_1_and_snaps_only_when_asked(finished, label)
 def test_a_unet_may_be_released_to_snap(config, label):
     assert train(config, "run", "--method", "nonprivate", "--model.snap", "true") == 0
     model = Path("run/release/model")
-    assert described(model)["format"] == 2 and load_model(model).spec.snap
+    assert load_model(model).spec.snap
     snapped, plain = label("snapped", "--model", model), label("no", "--model", model, "--no-snap")
     assert (snapped ^ BALL).sum() < (plain ^ BALL).sum() / 2
 

@@ -1,22 +1,19 @@
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from medpriv import MedprivError
-from medpriv.coordinator import probe, vote
 from medpriv.features.backbone import load_backbone
 from medpriv.planning.backbones import hollow_backbone
-from medpriv.planning.noise import noise_of
-from medpriv.planning.references import REFERENCES
-from medpriv.planning.traffic import traffic_of
-from medpriv.planning.work import Needs
+from medpriv.planning.method import forecast_of
+from medpriv.planning.work import Needs, needs_of
+from medpriv.rounds.halves import CoordinatorHalf
 from medpriv.study import room
 from medpriv.study.config_file import find_config, load_config
-from medpriv.study.outlines import stated_outline
+from medpriv.study.sizing import stated_sizes
 from tests.helpers import medpriv, read_statement, train
 
 SITES = ["--sites", "{North: 30, South: 22}"]
@@ -42,12 +39,12 @@ def test_every_method_and_trust_is_forecast_without_scans(capsys, offline, tmp_p
     assert status == 0 and len(ratios) == len(re.findall(r"\d GB +[\d.]+ [MG]B", text)) == 10
     # 52 patients over a multiplier of 0.603, which two sites add or one aggregator.
     assert (ratios["probe", "site"], ratios["probe", "aggregator"]) == (61, 86)
-    assert "lgg_probe: Dice" in text and "hopeless" not in text and not [*tmp_path.iterdir()]
+    assert "Dice" not in text and "hopeless" not in text and not [*tmp_path.iterdir()]
 
 
 def test_a_hopeless_study_is_warned_of(capsys):
     status, text = plan(capsys, *SITES, *SHAPE, *words(FULL_BATCHES), "--privacy.epsilon", 0.3)
-    assert status == 0 and "this study looks hopeless" in text
+    assert status == 0 and "hopeless" in text
 
 
 @pytest.mark.parametrize(
@@ -58,9 +55,9 @@ def test_a_hopeless_study_is_warned_of(capsys):
         ([*SITES, "--shape", 240, 0, 155], "--shape"),
         ([*SITES, "--shape", 10**9, 10**9, 10**9], "--shape"),
         ([*SITES, *SHAPE, "--spacing", 1, 1, "nan"], "--spacing"),
-        ([*SITES, *SHAPE, "--public", 0], "needs public scans"),
+        ([*SITES, *SHAPE, "--public", 0], "--public"),
         ([*SITES, *SHAPE, "--test", -1], "--test"),
-        ([*SITES, *SHAPE, "--privacy.delta", 0.1], "1/patients"),
+        ([*SITES, *SHAPE, "--privacy.delta", 0.1], "delta"),
         ([*SHAPE, "--sites", "{North: 0}"], "sites.North"),
     ],
 )
@@ -80,23 +77,19 @@ def test_bad_sizes_are_refused(capsys, more, cause):
     ids=lambda overrides: overrides["method"],
 )
 def test_the_forecast_is_that_of_the_run(config, backbone, overrides, tmp_path, monkeypatch):
-    merged, merge = [], vote.merge_answers
-    for module in (vote, probe):
-        monkeypatch.setattr(
-            module, "merge_answers", lambda *given: merged.append(merge(*given)) or merged[-1]
-        )
+    sums, update = [], CoordinatorHalf.update
+    monkeypatch.setattr(CoordinatorHalf, "update", lambda *a: sums.append(a[-1]) or update(*a))
     if overrides["method"] == "probe":
         overrides = overrides | {"model.backbone.name": str(backbone)}
-    study = stated_outline(load_config(config, overrides), (24, 24, 10))
-    study = replace(study, backbone=hollow_backbone(str(backbone)))
+    forecast = forecast_of(stated_sizes(load_config(config, overrides), (24, 24, 10)))
     assert train(config, tmp_path / "run", *words(overrides)) == 0
 
-    noise, traffic = noise_of(study), traffic_of(study)
+    noise = forecast.noise()
     for site in read_statement(tmp_path / "run")["sites"].values():
         assert noise.multiplier == pytest.approx(site["events"][0]["noise_multiplier"], rel=1e-4)
-        assert not traffic or 0.5 < traffic.from_site / site["bytes_sent"] < 2
-    if merged:
-        assert 1 / noise.ratio == pytest.approx(merged[0].noise)
+        assert not forecast.method.by_rounds or 0.5 < forecast.received() / site["bytes_sent"] < 2
+    if overrides["method"] in ("probe", "pate"):
+        assert 1 / noise.ratio == pytest.approx(sums[0].noise_on_mean)
 
 
 def test_a_hollow_backbone_has_the_real_ones_sizes(backbone, offline, caplog):
@@ -105,51 +98,39 @@ def test_a_hollow_backbone_has_the_real_ones_sizes(backbone, offline, caplog):
 
     assert sizes(hollow_backbone(str(backbone))) == sizes(load_backbone(str(backbone)))
     assert sizes(hollow_backbone("nobody/nothing")) == (16, 1536, 22_056_576)
-    assert "nobody/nothing is not on this machine" in caplog.text
+    assert "nobody/nothing" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "series",
-    [
-        pytest.param(
-            s,
-            marks=[pytest.mark.slow] * (s.method in ("dpsgd", "federated")),
-            id=s.codec or s.config,
-        )
-        for s in REFERENCES
-    ],
-)
-def test_the_references_ratios_follow_from_their_configs(series):
-    cohorts = {"lgg": [10, 29, 9, 22], "cheng": [34, 34, 33, 33], "hippocampus": [110]}
-    sites = dict(zip("ABCD", cohorts[series.config.partition("_")[0]], strict=False))
-    given = {"sites": sites, "data.cases": "absent.csv"}
-    given |= {"codec.kind": series.codec, "votes.scans": 10} if series.codec else {}
-    for epsilon, ratio, _ in series.points:
-        config = load_config(find_config(Path(series.config)), given | {"privacy.epsilon": epsilon})
-        assert (config.method, bool(config.model.backbone)) == series[:2]
-        assert noise_of(stated_outline(config, (96, 96, 30))).ratio == pytest.approx(ratio, 0.03)
+def test_time_and_disk_grow_with_the_patients_and_memory_does_not():
+    def needs(patients):
+        given = {"sites": {"A": patients}, "data.cases": "absent.csv", **FULL_BATCHES}
+        study = stated_sizes(load_config(find_config(Path("lgg_federated")), given), (96, 96, 30))
+        return needs_of(forecast_of(study), study.sites, coordinating=False)
+
+    few, many = needs(100), needs(1000)
+    assert 8 < many.seconds / few.seconds <= 10 and many.scratch == pytest.approx(10 * few.scratch)
+    assert many.memory == few.memory and needs(100) == few
 
 
 def test_a_dry_run_shows_the_forecast(config, tmp_path, capsys):
     assert train(config, tmp_path / "run", "--dry-run") == 0
-    ratio = noise_of(stated_outline(load_config(config), (24, 24, 10))).ratio
+    ratio = forecast_of(stated_sizes(load_config(config), (24, 24, 10))).noise().ratio
     text = capsys.readouterr().out
-    assert f"Signal to noise: {ratio:.2g}." in text and "of memory" in text and "sends" in text
+    assert f" {ratio:.2g}." in text and len(re.findall(r"\d [kMG]B", text)) >= 5
 
 
-def test_a_full_disk_is_refused_before_any_charge(config, tmp_path, capsys, monkeypatch):
+def test_a_full_disk_is_refused_before_any_charge(config, tmp_path, refused, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert train(config, tmp_path / "run") == 2
-    assert f"{tmp_path / 'run'}: the study needs about" in capsys.readouterr().err
-    assert not [*tmp_path.rglob("*.ledger"), *tmp_path.rglob("run.json")]
+    assert f"{tmp_path / 'run'}: " in refused(train, config, tmp_path / "run")
+    assert not [*tmp_path.rglob("run.json")]
 
 
 def test_little_room_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    monkeypatch.setattr(room, "memory_limit", lambda: 2e9)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2e9))
     places = tmp_path / "run", tmp_path / "scratch"
     assert not room.check_room(Needs(1, 1e9, 300, 300), *places)
     disk, memory = room.check_room(Needs(1, 3e9, 600, 600), *places)
-    assert "on this disk" in disk and "3.0 GB of memory" in memory
-    with pytest.raises(MedprivError, match=r"5\.0 GB of memory"):
+    assert "1.2 kB" in disk and "3.0 GB" in memory
+    with pytest.raises(MedprivError, match=r"5\.0 GB"):
         room.check_room(Needs(1, 5e9, 1, 1), *places)

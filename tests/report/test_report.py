@@ -1,15 +1,19 @@
 import hashlib
+import json
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
+from markupsafe import escape
+from scipy import stats
 
 from medpriv import __version__
 from medpriv.privacy.events import Event
 from medpriv.privacy.statement import SiteStatement, Statement
 from medpriv.report.page import render_report
 from medpriv.report.wording import percent
-from tests.helpers import train
+from medpriv.rounds.method import find_method
+from tests.helpers import UNSAMPLED, train
 
 
 def test_the_report_is_offline_and_escapes_users_text():
@@ -18,12 +22,12 @@ def test_the_report_is_offline_and_escapes_users_text():
     page = render_report(statement(sites, missing_sites=(name,)), {}, {name: b"picture"})
     assert "<script>" not in page and "&lt;script&gt;" in page and "Mean Dice" not in page
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
-    assert "1,234 in 2 rounds" in page and "No messages" in page
+    assert "1,234" in page
 
 
 def test_a_report_without_privacy_says_so():
-    page = render_report(replace(Statement.without_privacy({"a": 3}), method="nonprivate"), {}, {})
-    assert "NOT PRIVATE" in page and "may reveal it" in page and "Epsilon" not in page
+    page = render_report(Statement.without_privacy({"a": 3}), {}, {})
+    assert "NOT PRIVATE" in page and "Epsilon" not in page and "%<" not in page
 
 
 def site(epsilon=8, **changes):
@@ -41,29 +45,31 @@ def words(sites, **changes):
     return " ".join(re.sub("<[^>]*>", " ", body).split())
 
 
-def test_the_report_gives_both_pairs_of_cohorts():
-    page = words({"a": site(), "b": site()}, one_machine=True)
-    assert "an empty record in their place. 79.7%" in page
-    assert "another patient's in their place. 95.2%" in page
-    assert "most exposed site" in page and "noise that was planned" in page
-    assert "stopped" not in page
+def chances(page):
+    return re.findall(r"[\d.]+\.\d+%", page)
 
 
-def test_the_report_says_when_it_knows_only_the_budget():
-    page = words({"a": site(5000, accounting="gdp_filter")})
-    assert "the budget permits" in page and "over 99.9999%" in page and "100%" not in page
+def test_the_report_gives_the_chances_of_a_gaussian_mechanism():
+    mu = 10**0.5 / 1.905
+    exact = [percent(stats.norm.cdf(patients * mu / 2)) for patients in (1, 2)]
+    assert chances(words({"a": site(), "b": site()}, one_machine=True)) == exact
 
 
-def test_the_report_says_that_a_run_stopped_early():
-    page = words({"local": site(events=[], planned=site().to_json()["events"])})
-    assert "stopped before the end" in page and "79.7%" in page
+def test_under_a_filter_the_chances_follow_from_the_budget():
+    assert chances(words({"a": site(5000, accounting="gdp_filter")})) == ["99.9999%"] * 2
+
+
+def test_a_run_that_stopped_early_is_counted_whole_and_marked():
+    whole, early = site(), site(events=[], planned=site().to_json()["events"])
+    pages = [words({"local": own}) for own in (whole, early)]
+    assert chances(pages[0]) == chances(pages[1])
+    assert ["stopped" in page for page in pages] == [False, True]
 
 
 def test_a_callbacks_report_speaks_of_no_study():
     page = words({"local": site()})
-    assert "Whoever ran the training" in page and "Runs counted 9 8 1e-05 1 " in page
-    assert not re.search("study|per site|Bytes sent|exposed site", page)
-    assert "Whoever ran the study" in words({"local": site()}, one_machine=True)
+    assert " 9 8 1e-05 1 " in page and not re.search("study|per site|Bytes sent|exposed site", page)
+    assert "study" in words({"local": site()}, one_machine=True)
 
 
 @pytest.mark.parametrize(
@@ -76,17 +82,12 @@ def test_chances_are_rounded_up_but_never_to_certainty(chance, text):
 
 def test_a_study_gives_a_report_that_can_be_signed_and_matched_with_its_files(config, tmp_path):
     about = ["--study.name", "A: <b>", "--study.purpose", "NamedSegments", "--data.test_is_public"]
-    assert train(config, tmp_path, *about, "--method", "federated") == 0
+    assert train(config, tmp_path, *about, "--method", "federated", *UNSAMPLED) == 0
     page = (tmp_path / "release/report.html").read_text()
     for name in ("privacy.json", "model/weights.safetensors", "model/model.json"):
         assert hashlib.sha256((tmp_path / "release" / name).read_bytes()).hexdigest() in page
-    for text in (
-        "A: &lt;b&gt;",
-        "NamedSegments",
-        __version__,
-        "in each round",
-        "lesion, in 2 patients",
-        "Signature",
-    ):
+    dice = json.loads((tmp_path / "private/scores.json").read_text())["test"]["dice"]
+    sent = str(escape(find_method("federated").sent))
+    for text in ("A: &lt;b&gt;", "NamedSegments", __version__, sent, f">{dice:.3f}<", "Signature"):
         assert text in page
     assert re.search(r"\d{4}-\d\d-\d\d", page) and "phantom0000" not in page

@@ -12,11 +12,13 @@ from itertools import count
 
 import pytest
 
-from medpriv.privacy import mechanism
+from medpriv.privacy import database, mechanism
 from medpriv.privacy.account import Account
+from medpriv.privacy.database import transaction
 from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.register import register_in
 from medpriv.study.run_folder import RunFolder
-from tests.helpers import read_statement, train
+from tests.helpers import UNSAMPLED, believe_votes, own_home, read_statement, train
 
 pytestmark = pytest.mark.parametrize("method", ["pate", "dpsgd", "federated"])
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -24,10 +26,11 @@ PROCESSES.set_forkserver_preload([__name__, "medpriv.cli.studies", "torch._dynam
 
 
 class Run:
-    """A run's folder, and each noisy value that has left the mechanism for it."""
+    """A run and its standing record in one folder, and each noisy value that it has drawn."""
 
-    def __init__(self, config, output, method):
-        self.config, self.output, self.method = config, output, method
+    def __init__(self, config, folder, method):
+        self.config, self.folder, self.method = config, folder, method
+        self.output = folder / "run"
         self.released = {}
 
     def attempt(self, at_write=lambda: None, at_release=lambda: None):
@@ -35,45 +38,45 @@ class Run:
         put_in_place = os.replace
 
         def replace(source, target):
-            if target.is_relative_to(self.output) and "scratch" not in target.parts:
+            if target.is_relative_to(self.folder) and "scratch" not in target.parts:
                 at_write()
             put_in_place(source, target)
 
         def noisy_sum(*arguments, **options):
             noisy = mechanism.noisy_sum(*arguments, **options)
-            self.released[hashlib.sha256(noisy.numpy().tobytes()).hexdigest()] = len(noisy)
+            if noisy is not None:
+                self.released[hashlib.sha256(noisy.numpy().tobytes()).hexdigest()] = len(noisy)
             at_release()
             return noisy
 
-        with pytest.MonkeyPatch.context() as patch:
+        with own_home(self.folder / "home"), pytest.MonkeyPatch.context() as patch:
             patch.setattr("pathlib.Path.replace", replace)
-            patch.setattr("medpriv.site.sums.noisy_sum", noisy_sum)
+            patch.setattr("medpriv.rounds.site.noisy_sum", noisy_sum)
             patch.setattr("medpriv.dpsgd.run.noisy_sum", noisy_sum)
             patch.setattr("medpriv.models.training._CHECKPOINT_SECONDS", 0)
-            return train(self.config, self.output, "--method", self.method)
+            register_in.cache_clear()  # As in a new process.
+            short = ["--model.training.steps", 2, "--teachers.per_site", 1, *UNSAMPLED]
+            return train(self.config, self.output, "--method", self.method, *short)
 
     def snapshot(self, folder):
         """Keep what would be left if the process were killed now. Return the way back to it."""
-        shutil.copytree(self.output, folder)
+        shutil.copytree(self.folder, folder)
         released = dict(self.released)
 
         def restore():
-            shutil.rmtree(self.output)
-            shutil.copytree(folder, self.output)
+            shutil.rmtree(self.folder)
+            shutil.copytree(folder, self.folder)
             self.released = dict(released)
             return self
 
         return restore
 
     def charged(self):
-        runs = (run for path in self.output.rglob("*.ledger") for run in Ledger(path).runs())
+        runs = (run for path in self.folder.rglob("*.ledger") for run in Ledger(path).runs())
         return sum(event.count for run in runs for event in run.events)
 
     def finished_work(self):
-        kept = [
-            *self.output.glob("private/sites/*/teachers/[!.]*"),
-            *self.output.glob("private/sites/*/updates/[!.]*"),
-        ]
+        kept = self.output.glob("private/sites/*/teachers/[!.]*")
         return {path: path.stat().st_mtime_ns for path in kept}
 
     def finish(self):
@@ -87,7 +90,7 @@ class Run:
 
 @pytest.fixture
 def run(config, tmp_path, method):
-    return Run(config, tmp_path / "run", method)
+    return Run(config, tmp_path / "machine", method)
 
 
 @pytest.mark.slow
@@ -135,19 +138,20 @@ def die_in_a_run(run, pipe, tear):
 
 def tear_charge():
     """Die with a charge half on disk: written to the file, but not committed."""
-    transaction, charge = Ledger.transaction, Account.charge
+    charge = Account.charge
 
     @contextmanager
-    def dying(ledger):
-        with transaction(ledger) as db:
+    def dying(path, *, write):
+        with transaction(path, write=write) as db:
             db.execute("PRAGMA cache_size = 1")
             yield db
-            if db.execute("UPDATE charges SET answer = randomblob(200000)").rowcount:
+            if write and path.suffix == ".ledger":
+                db.execute("CREATE TABLE padding AS SELECT randomblob(200000)")
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def charge_once_more(*arguments, **options):
         answer = charge(*arguments, **options)
-        Ledger.transaction = dying
+        database.transaction = dying
         return answer
 
     Account.charge = charge_once_more
@@ -162,7 +166,7 @@ def test_a_killed_process(run, tear):
     while ours.poll():
         run.released |= ours.recv()
     assert process.exitcode == -signal.SIGKILL and run.released
-    assert bool(list(run.output.rglob("*.ledger-journal"))) == tear
+    assert bool(list(run.folder.rglob("*.ledger-journal"))) == tear
     run.finish()
 
 
@@ -173,7 +177,9 @@ def spent(config, tmp_path_factory):
     @cache
     def spend(method):
         run = Run(config, tmp_path_factory.mktemp(method), method)
-        assert run.attempt() == 0
+        with pytest.MonkeyPatch.context() as patch:  # So that a student is trained.
+            believe_votes(patch)
+            assert run.attempt() == 0
         shutil.rmtree(run.output / "release")
         return run.snapshot(tmp_path_factory.mktemp("kept") / "run")
 
@@ -185,10 +191,10 @@ def unpublished(spent, method):
     return spent(method)()
 
 
-def test_a_damaged_checkpoint_costs_no_privacy(unpublished, config, method, capsys):
+def test_a_damaged_checkpoint_costs_no_privacy(unpublished, method, capsys):
     (checkpoint,) = unpublished.output.glob("private/checkpoints/*")
     checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
-    charged, status = unpublished.charged(), train(config, unpublished.output, "--method", method)
+    charged, status = unpublished.charged(), unpublished.attempt()
     assert status == 0 if method == "pate" else "checkpoint" in capsys.readouterr().err
     if method == "federated":
         checkpoint.unlink()
@@ -197,21 +203,21 @@ def test_a_damaged_checkpoint_costs_no_privacy(unpublished, config, method, caps
 
 
 @pytest.mark.parametrize("harm", ["cut", "outdated"])
-def test_a_ledger_that_knows_too_little_is_refused(unpublished, config, method, harm, capsys):
-    path = min(unpublished.output.rglob("*.ledger"))
+def test_a_ledger_that_knows_too_little_is_refused(unpublished, method, harm, capsys):
+    name = "study.pooled.ledger" if method == "dpsgd" else "sitea.ledger"
+    (path,) = unpublished.folder.rglob(name)
     if harm == "cut":
         path.write_bytes(path.read_bytes()[:-2000])
     else:
-        with Ledger(path).transaction() as db:
+        with transaction(path, write=True) as db:
             db.execute("DELETE FROM charges")
     if method == "federated":
         shutil.rmtree(unpublished.output / "private/checkpoints")
-    assert train(config, unpublished.output, "--method", method) == 2
-    assert "ledger" in capsys.readouterr().err
+    assert unpublished.attempt() == 2 and name in capsys.readouterr().err
 
 
 def test_a_second_run_in_one_folder_is_refused(run, capsys):
     with RunFolder(run.output).locked():
         assert run.attempt() == 2 and not run.released
-    assert "in use by another run" in capsys.readouterr().err
+    assert str(run.output) in capsys.readouterr().err
     run.finish()

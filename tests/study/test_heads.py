@@ -10,24 +10,27 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from medpriv import MedprivError, load_model
-from medpriv.protocol.links import MemoryLink
+from medpriv.coordinator.maker import ModelMaker
 from medpriv.features.backbone import load_backbone
 from medpriv.features.tokens import Features, Reader
 from medpriv.models.networks.head import directions_of
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import (
+    UNSAMPLED,
     files_below,
     independent_epsilon,
     masks_below,
     medpriv,
     on_backbone,
+    own_home,
     read_rows,
     read_statement,
+    spending,
+    stop,
     train,
     write_backbone,
     write_rows,
 )
-from tests.study.test_resume import spending, stop
 
 PAINTING = ("--painting.radius_mm", "[16,28]")
 pytestmark = pytest.mark.usefixtures("offline", "repeatable_keys")
@@ -52,7 +55,8 @@ def probed(config, backbone, tmp_path_factory):
     """A finished probe with a prior, whose backbone's own folder is gone."""
     home = tmp_path_factory.mktemp("probed")
     source = shutil.copytree(backbone, home / "tiny-vit")
-    assert train(config, home / "run", *on_backbone(source), *PAINTING) == 0
+    with own_home(home / "home"):
+        assert train(config, home / "run", *on_backbone(source), *PAINTING) == 0
     shutil.rmtree(source)
     return home / "run"
 
@@ -63,7 +67,7 @@ def test_the_release_names_its_backbone_and_holds_no_path(probed, backbone, tmp_
     sha256 = load_backbone(str(backbone)).sha256
     named = {"name": "tiny-vit", "sha256": sha256, "whitening_sha256": whitening}
     assert statement["backbone"] == named
-    assert any(sha256 in limit and "not covered" in limit for limit in statement["limits"])
+    assert any(sha256 in limit for limit in statement["limits"])
     assert sha256 in (release / "report.html").read_text()
     for name in files_below(release):
         content = (release / name).read_bytes()
@@ -115,18 +119,19 @@ def mistype(path):
 )
 def test_a_damaged_model_folder_gets_a_message(probed, tmp_path, name, damage):
     damage(shutil.copytree(probed / "release/model", tmp_path / "copy") / name)
-    with pytest.raises(MedprivError, match="Copy the whole model folder again"):
+    with pytest.raises(MedprivError, match=re.escape(f"{tmp_path / 'copy'}: ")):
         load_model(tmp_path / "copy")
 
 
-@pytest.mark.parametrize(
-    "method", ["probe", *map(slow, ["pate", "dpsgd", "federated", "nonprivate"])]
-)
-def test_a_dry_run_writes_nothing(config, backbone, tmp_path, monkeypatch, capsys, method):
+@pytest.mark.parametrize("method", ["probe", "pate", "dpsgd", "federated", "nonprivate"])
+def test_a_dry_run_writes_nothing(config, backbone, tmp_path, home, monkeypatch, capsys, method):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Reader, "tokens", None)
-    assert train(config, "run", *on_backbone(backbone, method), *PAINTING, "--dry-run") == 0
-    assert "tiny-vit" in capsys.readouterr().out and not list(tmp_path.iterdir())
+    assert (
+        train(config, "run", *on_backbone(backbone, method), *PAINTING, *UNSAMPLED, "--dry-run")
+        == 0
+    )
+    assert "tiny-vit" in capsys.readouterr().out and not [*tmp_path.iterdir(), *home.iterdir()]
 
 
 def test_the_components_follow_from_public_numbers(config, cohort, tmp_path, capsys):
@@ -150,27 +155,28 @@ def test_the_components_follow_from_public_numbers(config, cohort, tmp_path, cap
 def test_an_interrupted_probe_resumes_at_no_cost(config, backbone, tmp_path, monkeypatch, trust):
     options, heads = [*on_backbone(backbone), "--privacy.trust", trust], []
     with monkeypatch.context() as patch:
-        patch.setattr("medpriv.study.run.write_models", lambda _, p: heads.append(p) or stop())
+        patch.setattr("medpriv.study.run.write_models", lambda _, p, __: heads.append(p) or stop())
         assert train(config, tmp_path, *options) == 130
-    spent, whitening = spending(tmp_path), (tmp_path / "private/whitening.safetensors").read_bytes()
+    spent, whitening = spending(), (tmp_path / "private/whitening.safetensors").read_bytes()
     monkeypatch.setattr(Reader, "whitening", None)
     monkeypatch.setattr(Features, "vote", None)
     assert train(config, tmp_path, *options, "--model.backbone.slice_mm", 20) == 2
     assert train(config, tmp_path, *options) == 0
-    assert spending(tmp_path) == spent and {len(runs) for runs in spent} == {1}
+    assert spending() == spent and [len(runs) for runs in spent.values()] == [1, 1]
     assert (tmp_path / "release/model/whitening.safetensors").read_bytes() == whitening
     head = load_model(tmp_path / "release/model").network
     assert torch.equal(head.weight, heads[0].model.network.weight)
     assert read_statement(tmp_path)["epsilon"] == 8
 
 
-@pytest.mark.parametrize("method", [slow("federated"), slow("dpsgd")])
-def test_a_backbone_cannot_be_added_on_resume(config, backbone, tmp_path, monkeypatch, method):
+@pytest.mark.parametrize("method", ["federated", "dpsgd"])
+def test_a_backbone_cannot_be_added_on_resume(
+    config, backbone, tmp_path, monkeypatch, refused, method
+):
     with monkeypatch.context() as patch:
-        patch.setattr(MemoryLink, "exchange", stop)
-        assert train(config, tmp_path, "--method", method) == 130
-    assert train(config, tmp_path, *on_backbone(backbone, method)) == 2
-    assert not any(spending(tmp_path))
+        patch.setattr(ModelMaker, "new_model", stop)
+        assert train(config, tmp_path, "--method", method, *UNSAMPLED) == 130
+    assert "model" in refused(train, config, tmp_path, *on_backbone(backbone, method), *UNSAMPLED)
 
 
 @pytest.mark.parametrize(
@@ -187,8 +193,8 @@ def test_a_backbone_cannot_be_added_on_resume(config, backbone, tmp_path, monkey
     ],
 )
 def test_every_method_trains_a_head(config, cohort, backbone, tmp_path, method, more):
-    run, unsampled = tmp_path / "run", ["--dpsgd.sampling_rate", 1, "--federated.sampling_rate", 1]
-    assert train(config, run, *on_backbone(backbone, method), *unsampled, *more) == 0
+    run = tmp_path / "run"
+    assert train(config, run, *on_backbone(backbone, method), *UNSAMPLED, *more) == 0
     statement, model = read_statement(run), load_model(run / "release/model")
     assert statement["backbone"]["sha256"] == model.spec.features.backbone_sha256
     for member in getattr(model, "members", [model]):
@@ -230,7 +236,7 @@ def awkward(tmp_path_factory):
 @pytest.mark.parametrize("method", ["probe", slow("dpsgd"), slow("federated"), slow("pate")])
 def test_several_classes_and_sequences_on_any_grid(config, awkward, backbone, tmp_path, method):
     data = ["--data.cases", awkward, "--data.classes", "[rim,core]", "--data.channels", "[t1,fl]"]
-    options = [*on_backbone(backbone, method), *data, *PAINTING]
+    options = [*on_backbone(backbone, method), *data, *PAINTING, *UNSAMPLED]
     assert train(config, tmp_path / "run", *options, "--privacy.epsilon", 50) == 0
     model = load_model(folder := tmp_path / "run/release/model")
     assert model.spec.features.channels == (0, 1)

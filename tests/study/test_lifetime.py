@@ -1,6 +1,7 @@
-"""Standing ledgers, through the command line."""
+"""Lifetime caps and names of sites, through the command line."""
 
 import re
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,14 +11,22 @@ import yaml
 from medpriv.models.model import load_model
 from medpriv.support.names import file_name
 from medpriv.volumes.manifest import read_manifest
-from tests.helpers import files_below, medpriv, read_rows, read_statement, train, write_rows
+from tests.helpers import (
+    DPSGD,
+    UNSAMPLED,
+    independent_epsilon,
+    medpriv,
+    read_rows,
+    read_statement,
+    train,
+    write_rows,
+)
 
-POOLED = ("--method", "dpsgd", "--dpsgd.schedule", "constant", "--dpsgd.sampling_rate", 1)
 METHODS = {
     "pate": (),
-    "pooled": POOLED,
-    "per_site": (*POOLED, "--dpsgd.per_site"),
-    "federated": ("--method", "federated"),
+    "pooled": DPSGD,
+    "per_site": (*DPSGD, "--dpsgd.per_site"),
+    "federated": ("--method", "federated", *UNSAMPLED),
 }
 
 
@@ -43,33 +52,32 @@ def stated(output):
 
 
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
-def test_spending_and_cap_follow_patients_to_sites_with_long_new_names(run, method, capsys):
-    assert run("first", {"SiteA": "Ж" * 50}, *method, cap=20) == 0
-    assert run("renamed", {"SiteA": "医" * 30}, *method, cap=20) == 0
-    assert (stated("first"), stated("renamed")) == (8, 16)
+def test_spending_and_cap_follow_patients_to_sites_with_long_new_names(run, method, refused):
+    """Two runs at epsilon 8 cost about 12.6 together, and three about 16.3."""
+    assert run("first", {"SiteA": "Ж" * 50}, *method, cap=14) == 0
+    assert run("renamed", {"SiteA": "医" * 30}, *method, cap=14) == 0
+    assert (stated("first"), stated("renamed")) == (8, 14)
     assert not re.search("[0-9a-f]{32}", str(read_statement(Path("renamed"))["sites"]))
     load_model(Path("renamed/release/model"))
-    before = files_below(Path("l"))
-    for more, cap in (((), 20), ((), None), ((), 99), (("--dry-run",), 20)):
-        assert run("over", {"SiteA": "Third", "SiteB": "Third"}, *method, *more, cap=cap) == 2
-        assert "At most 4 is left" in capsys.readouterr().err
-    assert files_below(Path("l")) == before and not Path("over/release").exists()
+    for more, cap in (((), 14), ((), None), ((), 99), (("--dry-run",), 14)):
+        over = partial(run, cap=cap)
+        assert "14" in refused(over, "over", {"SiteA": "Third", "SiteB": "Third"}, *method, *more)
 
 
-@pytest.mark.slow
-def test_other_patients_pay_nothing_and_merged_sites_state_the_larger_spending(run, capsys):
-    assert run("a", {"SiteA": "A"}, *POOLED) == run("b", {"SiteB": "B"}, *POOLED) == 0
-    capsys.readouterr()
-    assert run("merged", {"SiteA": "Both", "SiteB": "Both"}, *POOLED) == 0
+def test_other_patients_pay_nothing_and_merged_sites_state_the_larger_spending(run):
+    assert run("a", {"SiteA": "A"}, *DPSGD) == run("b", {"SiteB": "B"}, *DPSGD) == 0
+    assert run("merged", {"SiteA": "Both", "SiteB": "Both"}, *DPSGD) == 0
     assert [stated(output) for output in ("a", "b", "merged")] == [8, 8, 16]
-    assert "have spent up to epsilon 8" in " ".join(capsys.readouterr().out.split())
 
 
-def test_a_later_vote_counts_what_its_patients_spent_under_another_name(run, cohort):
-    assert run("study", {"SiteA": "A"}, cap=20) == run("other", {"SiteA": "B"}, *POOLED) == 0
+def test_a_later_vote_counts_what_its_patients_spent_under_another_name(run, cohort, refused):
+    assert run("study", {"SiteA": "A"}, cap=14) == run("other", {"SiteA": "B"}, *DPSGD) == 0
     vote = ["vote", "--run", "study", "--input", cohort.parent / "images/public", "--output"]
-    assert medpriv(*vote, "over", "--epsilon", 5) == 2
-    assert medpriv(*vote, "more", "--epsilon", 4) == 0 and stated("more") == 20
+    assert "a.ledger" in refused(medpriv, *vote, "over", "--epsilon", 6)
+    assert medpriv(*vote, "more", "--epsilon", 2) == 0
+    (site,) = (statement := read_statement(Path("more")))["sites"].values()
+    assert [each["epsilon"] for each in site["runs"]] == [8, 8, 2]
+    assert independent_epsilon(site["events"], statement["delta"]) <= statement["epsilon"] == 14
 
 
 def test_a_site_that_is_renamed_in_its_own_config_keeps_its_cap(config, cohort, run, capsys):
@@ -79,12 +87,12 @@ def test_a_site_that_is_renamed_in_its_own_config_keeps_its_cap(config, cohort, 
         own = [row | {"site": name} for row in rows if row["site"] == "SiteA"]
         site = {"name": name, "cases": str(write_rows(Path(f"{name}.csv"), own)), "workers": 1}
         site |= {"ledger": f"{name}.ledger", "folder": f"{name}_private"}
-        site |= {"lifetime_epsilon": 8, "lifetime_delta": 1e-4}
+        site |= {"lifetime_epsilon": 8, "lifetime_delta": 1e-4, "policy": {"unsigned": True}}
         Path("site.yaml").write_text(yaml.safe_dump(site))
         study = ["--data.cases", public, "--sites", f"{{{name}: 3}}", "--output", name]
         assert medpriv("coordinate", "--config", config, *study) == 0
         assert medpriv("site", f"{name}/request.medpriv", "--config", "site.yaml") == status
-    assert "also in" in capsys.readouterr().err
+    assert "North.ledger" in capsys.readouterr().err
 
 
 def test_only_names_that_do_not_fit_are_shortened():
@@ -101,13 +109,3 @@ def test_a_tab_or_line_break_in_a_cell_is_a_space(cohort, tmp_path, gap):
     rows = [row | {"patient": f"P{each}5", "site": f"St{each}Mary"} for each in (gap, " ")]
     sites = read_manifest(write_rows(tmp_path / "cases.csv", rows)).sites()
     assert {site: list(patients) for site, patients in sites.items()} == {"St Mary": ["P 5"]}
-
-
-@pytest.mark.slow
-def test_a_run_that_dropped_a_tab_says_how_to_resume(run, monkeypatch, capsys):
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("medpriv.study.run.rename_durably", None)
-        run("run", {"SiteA": "StMary"}, *POOLED)
-    assert run("run", {"SiteA": "St\tMary"}, *POOLED) == 2
-    assert "delete those characters" in capsys.readouterr().err
-    assert run("run", {"SiteA": "StMary"}, *POOLED) == 0

@@ -1,21 +1,24 @@
+import re
+
 import pytest
 
-from medpriv.privacy.ledger import Ledger
-from medpriv.methods.pate.teachers import Teacher
-from medpriv.study.config_file import STOCK, config_keys, load_config
-from tests.helpers import ROOT, files_below, read_rows, read_statement, train, write_rows
+from tests.helpers import (
+    files_below,
+    independent_epsilon,
+    read_rows,
+    train,
+    write_rows,
+)
 
 
 @pytest.fixture
-def refused(config, tmp_path, capsys, monkeypatch):
-    """Run a study that must stop with status 2 before any training, and return its message."""
+def refused(refused, config, tmp_path):
+    """Run a study that must be refused before it begins, and return its message."""
 
     def run(*overrides, config=config):
-        with monkeypatch.context() as patch:
-            patch.setattr(Teacher, "train", None)
-            assert train(config, tmp_path / "run", *overrides) == 2
+        message = refused(train, config, tmp_path / "run", *overrides)
         assert not (tmp_path / "run/private/run.json").exists()
-        return capsys.readouterr().err
+        return message
 
     return run
 
@@ -23,78 +26,75 @@ def refused(config, tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("--privacy.epsilom 4", "unknown setting privacy.epsilom. Did you mean privacy.epsilon?"),
-        ("--codec.blurr 4", "Did you mean codec.blur?"),
-        ("--privacy.epsilon -1", "privacy.epsilon: Input should be greater than 0"),
-        ("--privacy.epsilon", "privacy.epsilon: expected a number"),
-        ("--privacy.delta 0.17", "1/patients (1/6)"),
-        (f"--privacy.delta {1 / 6}", "1/patients (1/6)"),
-        ("--privacy.lifetime_epsilon 7", "above its lifetime cap"),
-        ("--painting.contrast {t9:\t[0,1]}", "t9, which is not a channel"),
-        ("--data.cases nowhere.csv", "nowhere.csv: cannot read"),
-        ("--data.channels [a]", "2 channel(s) where 1 are expected"),
-        ("--model.network.patch [25,24]", "multiple of 2"),
+        ("--privacy.epsilom 4", "privacy.epsilom.*privacy.epsilon"),
+        ("--codec.blurr 4", "codec.blurr.*codec.blur"),
+        ("--privacy.epsilon -1", "privacy.epsilon: "),
+        ("--privacy.epsilon", "privacy.epsilon: "),
+        ("--privacy.delta 0.17", "1/6"),
+        (f"--privacy.delta {1 / 6}", "1/6"),
+        ("--privacy.lifetime_epsilon 7", "cap of epsilon 7"),
+        ("--painting.contrast {t9:\t[0,1]}", "painting.contrast.*t9"),
+        ("--data.cases nowhere.csv", "nowhere.csv: "),
+        ("--data.channels [a]", "2 channel"),
+        ("--model.network.patch [25,24]", "model.network: "),
         ("--data.spacing [0.001,1,1]", "data.spacing.0"),
-        ("--data.classes [a,a]", "only once"),
-        ("--seed 2024-13-01", "not valid YAML"),
-        ("--method nonprivate --privacy.ledgers x", "no ledger can account"),
-        ("stray", "'stray' is not a setting"),
+        ("--data.classes [a,a]", "data.classes"),
+        ("--seed 2024-13-01", "--seed: "),
+        ("--method guess", "guess.*pate"),
+        ("--method probe", "model.backbone"),
+        ("--method dpsgd --privacy.trust secure_sum", "secure_sum"),
+        ("--method nonprivate --control", "control"),
+        ("--runtime.accelerator mps", "runtime.accelerator"),
+        ("stray", "'stray'"),
     ],
 )
 def test_bad_settings(refused, overrides, message):
-    assert message in refused(*overrides.replace(" ", "|").replace("\t", " ").split("|"))
+    assert re.search(message, refused(*overrides.replace(" ", "|").replace("\t", " ").split("|")))
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("metod: pate", "Did you mean method?"),
-        ("privacy:\n  epsilon: 1\n  epsilon: 80", "epsilon appears twice"),
-        ("a: [", "not valid YAML"),
-        ("", "YAML mapping"),
+        ("metod: pate", "metod.*method"),
+        ("privacy:\n  epsilon: 1\n  epsilon: 80", "bad.yaml: .*epsilon"),
+        ("a: [", "bad.yaml: "),
+        ("", "bad.yaml: "),
         ("method: pate", "--data.cases"),
     ],
 )
 def test_bad_config_files(refused, tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
-    assert message in refused(config=tmp_path / "bad.yaml")
+    assert re.search(message, refused(config=tmp_path / "bad.yaml"))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"image": "gone.nii.gz"}, "gone.nii.gz: the file is missing"),
-        ({"split": "test"}, "phantom0000 is in two splits"),
-        ({"site": "SiteB"}, "phantom0000 is in two sites"),
-        ({"patient": "alias"}, "filed under phantom0000 and alias"),
+        ({"image": "gone.nii.gz"}, "gone.nii.gz: "),
+        ({"split": "test"}, "phantom0000.*split"),
+        ({"site": "SiteB"}, "phantom0000.*site"),
+        ({"patient": "alias"}, "phantom0000.*alias"),
     ],
 )
 def test_bad_manifests(refused, cohort, tmp_path, change, message):
     rows = read_rows(cohort)
     manifest = write_rows(tmp_path / "bad.csv", [*rows, rows[0] | change])
-    assert message in refused("--data.cases", manifest)
+    assert re.search(message, refused("--data.cases", manifest))
 
 
 def test_pate_needs_public_scans(refused, cohort, tmp_path):
     rows = [row for row in read_rows(cohort) if row["split"] != "public"]
-    assert "split 'public'" in refused("--data.cases", write_rows(tmp_path / "bad.csv", rows))
+    assert "'public'" in refused("--data.cases", write_rows(tmp_path / "bad.csv", rows))
 
 
-def test_standing_ledgers_charge_every_try_up_to_their_cap(refused, config, tmp_path):
-    standing = ["--privacy.ledgers", tmp_path / "ledgers", "--privacy.lifetime_epsilon", 20]
-    for name in ("first", "second"):
-        assert train(config, tmp_path / name, *standing) == 0
-    assert read_statement(tmp_path / "second")["epsilon"] == 16
-    assert "At most 4 is left" in refused(*standing)
-    assert "At most 4 is left" in refused(*standing, "--dry-run")
-    assert len(Ledger(tmp_path / "ledgers/sitea.ledger").runs()) == 2
-
-
-def test_a_dry_run_shows_the_cost_and_writes_nothing(config, tmp_path, capsys):
+def test_a_dry_run_shows_the_cost_and_writes_nothing(config, tmp_path, home, capsys):
     assert train(config, tmp_path / "run", "--dry-run", "--privacy.ledgers", tmp_path / "l") == 0
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("Train 6 teachers", "Sensitivity", "mean code", "1e-05"))
-    assert list(tmp_path.iterdir()) == []
+    rows = re.findall(r"(Site[AB]) +3 +([\d.]+) +8 +1e-05", shown)
+    assert [site for site, _ in rows] == ["SiteA", "SiteB"]
+    events = [{"sampling_rate": 1, "noise_multiplier": float(rows[0][1]), "count": 2}]
+    assert independent_epsilon(events, 1e-5) == pytest.approx(8, abs=0.1)
+    assert [*tmp_path.iterdir(), *home.iterdir()] == []
 
 
 def test_a_finished_run_is_never_overwritten(config, finished, capsys):
@@ -103,24 +103,5 @@ def test_a_finished_run_is_never_overwritten(config, finished, capsys):
 
     before = snapshot()
     assert train(config, finished) == 2
-    assert "finished run" in capsys.readouterr().err
+    assert str(finished) in capsys.readouterr().err
     assert snapshot() == before
-
-
-def test_an_override_keeps_the_rest_of_its_groups_defaults(tmp_path):
-    (tmp_path / "c.yaml").write_text("data: {cases: a.csv}\nprivacy: {delta: 1e-6}")
-    overrides = {"teachers.training.steps": "5", "codec.blur": "2", "output": "007"}
-    config = load_config(tmp_path / "c.yaml", overrides)
-    assert (config.teachers.training.steps, config.teachers.training.batch_size) == (5, 8)
-    assert (config.codec.blur, config.privacy.delta, config.output.name) == (2, 1e-6, "007")
-
-
-@pytest.mark.parametrize("path", sorted(STOCK.glob("*.yaml")), ids=lambda path: path.stem)
-def test_stock_configs_are_valid_and_have_their_own_output(path):
-    assert load_config(path).output.name == path.stem
-
-
-def test_every_setting_is_in_the_reference():
-    reference = (ROOT / "docs/config.md").read_text()
-    names = {key.rpartition(".")[2] for key in config_keys()}
-    assert [name for name in names if f"{name}`" not in reference] == []

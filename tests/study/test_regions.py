@@ -6,8 +6,7 @@ import pytest
 
 from medpriv import load_model
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
-from tests.helpers import masks_below, medpriv, on_backbone, read_csv, read_rows, train
-from tests.study.test_networks import SHORT
+from tests.helpers import UNSAMPLED, masks_below, medpriv, on_backbone, read_csv, read_rows, train
 
 REGIONS = ("--data.regions", "{whole: [2, 4], core: [4]}", "--data.ignore", 7)
 
@@ -25,6 +24,7 @@ def nested(tmp_path_factory):
     return manifest
 
 
+@pytest.mark.usefixtures("believed_votes")
 @pytest.mark.parametrize(
     "options",
     [
@@ -43,7 +43,7 @@ def test_a_study_trains_labels_and_scores_regions(options, nested, config, backb
     words, run = [word.replace(":", ": ") for word in options.split()], tmp_path / "run"
     if not words[0].startswith("-"):
         words = [*on_backbone(backbone, words[0]), *words[1:]]
-    assert train(config, run, "--data.cases", nested, *REGIONS, *SHORT, *words) == 0
+    assert train(config, run, "--data.cases", nested, *REGIONS, *UNSAMPLED, *words) == 0
     scores = json.loads((run / "private/scores.json").read_text())
     assert list(scores["test"]["classes"]) == ["whole", "core"]
     assert ("styles" in scores) == ("--styles" in words)
@@ -53,7 +53,8 @@ def test_a_study_trains_labels_and_scores_regions(options, nested, config, backb
 
 
 def test_evaluate_scores_each_region(nested, config, tmp_path):
-    assert train(config, tmp_path / "run", "--data.cases", nested, *REGIONS) == 0
+    options = ["--data.cases", nested, *REGIONS, "--method", "nonprivate"]
+    assert train(config, tmp_path / "run", *options) == 0
     (tmp_path / "drawn").mkdir()
     expected = []
     for row in (row for row in read_rows(nested) if row["split"] == "test"):

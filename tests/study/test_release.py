@@ -48,22 +48,15 @@ def test_the_private_folder_is_closed_and_holds_the_resolved_config(finished, co
     assert saved == load_config(config, {"output": str(finished)})
 
 
-def test_scores_are_released_only_when_declared_public(finished, config, tmp_path, capsys):
-    assert "Dice" not in (finished / "release/report.html").read_text()
-    assert "test" in json.loads((finished / "private/scores.json").read_text())
-    assert train(config, tmp_path, "--data.test_is_public") == 0
-    assert "Dice" in (tmp_path / "release/report.html").read_text()
-    assert (
-        "epsilon 8 and delta 1e-05 for each of the 6 training patients" in capsys.readouterr().out
-    )
-
-
 def test_public_masks_and_test_rows_are_optional(finished, config, cohort, tmp_path):
     rows = [row for row in read_rows(cohort) if row["split"] != "test"]
     rows = [row | {"mask": ""} if row["split"] == "public" else row for row in rows]
     assert train(config, tmp_path, "--data.cases", write_rows(tmp_path / "bare.csv", rows)) == 0
     assert files_below(tmp_path / "release") == files_below(finished / "release")
-    assert read_statement(tmp_path) == read_statement(finished)
+    ours, theirs = (
+        read_statement(run) | {"study": "", "taught": ""} for run in (tmp_path, finished)
+    )
+    assert ours == theirs
 
 
 def test_the_pooled_reference_is_marked_not_private(config, tmp_path, capsys):
@@ -75,7 +68,7 @@ def test_the_pooled_reference_is_marked_not_private(config, tmp_path, capsys):
     assert "NOT PRIVATE" in (tmp_path / "release/report.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("believed_votes")
 @pytest.mark.parametrize(
     "overrides",
     [

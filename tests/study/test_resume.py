@@ -10,28 +10,27 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from medpriv.protocol.links import MemoryLink
 from medpriv.coordinator.maker import ModelMaker
 from medpriv.privacy.ledger import Ledger
-from tests.helpers import ROOT, read_rows, read_statement, train, write_rows
+from tests.helpers import (
+    ROOT,
+    UNSAMPLED,
+    read_rows,
+    read_statement,
+    spending,
+    stop,
+    train,
+    write_rows,
+)
 
 
 def teachers(run):
     return {path: path.stat().st_mtime_ns for path in run.glob("private/sites/*/teachers/[!.]*")}
 
 
-def spending(run):
-    return [Ledger(path).runs() for path in sorted(run.glob("private/ledgers/*.ledger"))]
-
-
-def stop(*_):
-    raise KeyboardInterrupt
-
-
 @pytest.fixture
 def interrupted(config, tmp_path, monkeypatch):
     """A run that stopped after its votes were charged."""
-
     with monkeypatch.context() as patch:
         patch.setattr(ModelMaker, "train_student", stop)
         assert train(config, tmp_path / "run") == 130
@@ -56,39 +55,46 @@ def test_a_killed_run_keeps_its_teachers_and_leaves_no_workers(config, tmp_path)
     assert train(config, tmp_path, *slow) == 0
     assert before.items() <= teachers(tmp_path).items()
     assert len(teachers(tmp_path)) == 6
-    assert [[run.events[0].count for run in runs] for runs in spending(tmp_path)] == [[2], [2]]
+    assert [[run.events[0].count for run in runs] for runs in spending().values()] == [[2], [2]]
 
 
 def test_the_student_may_change_on_resume_at_no_cost(config, interrupted):
-    before = spending(interrupted)
+    before = spending()
     shutil.rmtree(interrupted / "private/sites/sitea/teachers")
     assert train(config, interrupted, "--model.training.steps", 2) == 0
-    assert spending(interrupted) == before
+    assert spending() == before
     assert read_statement(interrupted)["epsilon"] == 8
 
 
-@pytest.mark.parametrize(
-    "change", ["--privacy.epsilon 4", "--codec.kind voxel", "--teachers.per_site 1", "--control"]
-)
-def test_changed_settings_are_refused(config, interrupted, capsys, change):
-    assert train(config, interrupted, *change.split()) == 2
-    assert "have changed" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("dropped", "name"), [(0, "patient list"), (7, "public scans")])
-def test_a_changed_cohort_is_refused(config, cohort, interrupted, tmp_path, capsys, dropped, name):
+def test_changed_settings_or_rows_are_refused(config, cohort, interrupted, tmp_path, refused):
     rows = read_rows(cohort)
-    del rows[dropped]
-    assert train(config, interrupted, "--data.cases", write_rows(tmp_path / "new.csv", rows)) == 2
-    assert name in capsys.readouterr().err
+    changes = {
+        "privacy": ["--privacy.epsilon", 4],
+        "codec": ["--codec.kind", "voxel"],
+        "teachers": ["--teachers.per_site", 1],
+        "control": ["--control"],
+        "patient list": ["--data.cases", write_rows(tmp_path / "a.csv", rows[1:])],
+        "public scans": ["--data.cases", write_rows(tmp_path / "b.csv", rows[:7] + rows[8:])],
+    }
+    for name, change in changes.items():
+        assert name in refused(train, config, interrupted, *change)
 
 
-def test_a_lost_ledger_is_not_replaced(config, interrupted, capsys):
-    (interrupted / "private/ledgers/sitea.ledger").unlink()
-    assert train(config, interrupted) == 2
-    assert "would forget" in capsys.readouterr().err
+def test_a_lost_or_replaced_ledger_is_refused(config, interrupted, home, refused):
+    (path := home / "ledgers/sitea.ledger").unlink()
+    assert str(path) in refused(train, config, interrupted)
+    Ledger.open_or_create(path)
+    assert str(path) in refused(train, config, interrupted)
 
 
+def test_a_run_is_not_resumed_in_a_home_that_lacks_its_ledgers(
+    config, interrupted, tmp_path, monkeypatch, refused
+):
+    monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / "another home"))
+    assert "sitea.ledger" in refused(train, config, interrupted)
+
+
+@pytest.mark.usefixtures("believed_votes")
 @pytest.mark.parametrize("damaged", [False, True])
 def test_the_students_checkpoint_is_used_unless_damaged(config, tmp_path, monkeypatch, damaged):
     with monkeypatch.context() as patch:
@@ -102,48 +108,43 @@ def test_the_students_checkpoint_is_used_unless_damaged(config, tmp_path, monkey
     assert (checkpoint.stat().st_mtime_ns != before) == damaged
 
 
-def test_a_replaced_ledger_is_refused(config, interrupted, capsys):
-    (interrupted / "private/ledgers/sitea.ledger").unlink()
-    Ledger.open_or_create(interrupted / "private/ledgers/sitea.ledger")
-    assert train(config, interrupted) == 2
-    assert "not the ledger" in capsys.readouterr().err
-
-
+@pytest.mark.usefixtures("believed_votes")
 @pytest.mark.parametrize("method", ["pate", "dpsgd", "federated"])
-def test_a_non_private_checkpoint_cannot_become_a_private_release(config, tmp_path, capsys, method):
-    raw, private = tmp_path / "raw", tmp_path / "private"
+def test_a_non_private_checkpoint_cannot_become_a_private_release(
+    config, tmp_path, monkeypatch, refused, method
+):
+    raw, private, options = tmp_path / "raw", tmp_path / "private", ["--method", method, *UNSAMPLED]
     assert train(config, raw, "--method", "nonprivate") == 0
     shutil.rmtree(raw / "release")
+    monkeypatch.setenv("MEDPRIV_HOME", str(tmp_path / "home"))  # The record is no help here.
     (checkpoint,) = raw.glob("private/checkpoints/*")
-    assert train(config, raw, "--method", method) == 2
-    assert "changed since it began: method" in capsys.readouterr().err
+    assert "method" in refused(train, config, raw, *options)
     state = json.loads((raw / "private/run.json").read_text())
     (raw / "private/run.json").unlink()
-    assert train(config, raw, "--method", method) == 2
-    assert "run.json is missing" in capsys.readouterr().err
-    assert not (raw / "release").exists() and not spending(raw)
+    assert "run.json" in refused(train, config, raw, *options)
 
     # Even in a private run of the same study and network, the checkpoint is not taken up.
     with pytest.MonkeyPatch.context() as patch:
         same_name = SimpleNamespace(token_hex=lambda _: state["study"])
         patch.setattr("medpriv.study.run_folder.secrets", same_name)
-        patch.setattr(MemoryLink, "exchange", stop)
-        assert train(config, private, "--method", method) == 130
+        patch.setattr(ModelMaker, "new_model", stop)
+        assert train(config, private, *options) == 130
     marked = torch.load(checkpoint)
     for weight in marked["state_dict"].values():
         weight.fill_(1000)
     (private / "private/checkpoints").mkdir(exist_ok=True)
     torch.save(marked, private / "private/checkpoints" / checkpoint.name)
-    assert train(config, private, "--method", method) == 0
+    assert train(config, private, *options) == 0
     released = load_file(private / "release/model/weights.safetensors")
     assert max(weight.abs().max() for weight in released.values()) < 100
-    assert spending(private) and all(runs[0].events for runs in spending(private))
+    assert all(site["events"] for site in read_statement(private)["sites"].values())
 
 
+@pytest.mark.usefixtures("believed_votes")
 def test_copies_of_a_run_get_one_noise_draw_from_the_aggregator(config, tmp_path, monkeypatch):
     options = ["--privacy.trust", "aggregator", "--privacy.ledgers", tmp_path / "ledgers"]
     with monkeypatch.context() as patch:
-        patch.setattr("medpriv.coordinator.vote.merge_answers", stop)
+        patch.setattr("medpriv.rounds.loop.noisy_sum", stop)
         assert train(config, tmp_path / "a", *options) == 130
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert [train(config, tmp_path / name, *options) for name in "ab"] == [0, 0]

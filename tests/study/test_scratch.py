@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from medpriv.study.run_folder import RunFolder
 from medpriv.support.floods import summarised
 from medpriv.volumes.store import StoredScan
-from tests.helpers import medpriv, train
+from tests.helpers import DPSGD, files_below, medpriv, train
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def used(monkeypatch):
     return folders
 
 
-@pytest.mark.parametrize("more", [["--method", "dpsgd"], ["--dry-run"]])
+@pytest.mark.parametrize("more", [DPSGD, ["--dry-run"]])
 def test_a_study_keeps_its_scans_where_it_is_told(config, tmp_path, used, more):
     (disk := tmp_path / "disk").mkdir()
     (disk / "mine.txt").touch()
@@ -35,7 +36,7 @@ def test_a_site_keeps_its_scans_where_it_is_told(apart, tmp_path, used):
         stream.write("scratch: ../../disk\n")
     assert medpriv("site", "run/request.medpriv", "--config", config) == 0
     assert used and all(folder.resolve().is_relative_to(tmp_path / "disk") for folder in used)
-    assert not list((tmp_path / "disk").iterdir())
+    assert not files_below(tmp_path / "disk")
 
 
 def test_a_site_warns_of_a_full_disk(apart, monkeypatch, capsys):
@@ -44,7 +45,7 @@ def test_a_site_warns_of_a_full_disk(apart, monkeypatch, capsys):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10))
     config = "sites/SiteA/site.yaml"
     assert medpriv("site", "run/request.medpriv", "--config", config, "--dry-run") == 0
-    assert "may be too full" in capsys.readouterr().out
+    assert re.search("Warning: .*SiteA/private/.*scratch", capsys.readouterr().out)
 
 
 def test_a_resumed_run_clears_what_a_killed_one_left(tmp_path):

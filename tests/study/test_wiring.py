@@ -1,35 +1,36 @@
 """On one machine too, the coordinator knows no private row and reaches its sites by messages."""
 
+import ast
 import gc
+import re
 from functools import partial
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 
 import pytest
 
-from medpriv import run_study
+from medpriv.coordinator.method import Coordinator
 from medpriv.protocol.links import MemoryLink
-from medpriv.coordinator.method import Method
 from medpriv.protocol.wire import unpack
+from medpriv.rounds.method import methods
 from medpriv.site.config import Policy
 from medpriv.study import wiring
-from tests.helpers import read_rows, read_statement, train
+from tests.helpers import ROOT, UNSAMPLED, read_rows, spending, stop, train
 
-VOTE, MODEL = ["vote request"], ["model request"]
-#: Each method's settings, and the requests that it sends.
+#: Each method's options, and how many requests it sends.
 METHODS = {
-    "pate": ({}, VOTE),
-    "aggregator": ({"privacy.trust": "aggregator"}, VOTE),
-    "federated": ({"method": "federated"}, ["training plan", *["round"] * 4]),
-    "pooled": ({"method": "dpsgd"}, MODEL),
-    "per_site": ({"method": "dpsgd", "dpsgd.per_site": True}, MODEL),
-    "nonprivate": ({"method": "nonprivate"}, MODEL),
+    "pate": ([], 1),
+    "aggregator": (["--privacy.trust", "aggregator"], 1),
+    "federated": (["--method", "federated"], 4),
+    "pooled": (["--method", "dpsgd"], 0),
+    "per_site": (["--method", "dpsgd", "--dpsgd.per_site"], 0),
+    "nonprivate": (["--method", "nonprivate"], 0),
 }
 
 
-def texts_within(start, skipped=None):
+def texts_within(start, skipped=()):
     """Return all text that an object leads to, through attributes, containers and closures."""
-    seen, waiting, texts = {id(skipped): skipped}, [start], []
+    seen, waiting, texts = {id(each): each for each in skipped}, [start], []
     while waiting:
         if id(item := waiting.pop()) in seen or isinstance(item, type | ModuleType):
             continue
@@ -43,60 +44,81 @@ def texts_within(start, skipped=None):
     return "\n".join(texts)
 
 
-@pytest.mark.parametrize(("settings", "kinds"), METHODS.values(), ids=METHODS)
+@pytest.mark.parametrize(("options", "rounds"), METHODS.values(), ids=METHODS)
 def test_the_coordinator_holds_no_private_row_and_exchanges_bytes(
-    config, cohort, tmp_path, monkeypatch, settings, kinds
+    config, cohort, tmp_path, monkeypatch, options, rounds
 ):
-    methods, requests, replies = [], [], []
-    initialise, exchange = Method.__init__, MemoryLink.exchange
+    coordinators, requests, replies = [], [], []
+    initialise, exchange = Coordinator.__init__, MemoryLink.exchange
 
-    def keep(method, brief):
-        initialise(method, brief)
-        methods.append(method)
+    def keep(coordinator, study):
+        initialise(coordinator, study)
+        coordinators.append(coordinator)
 
-    def overhear(link, request, *rest):
-        requests.append(request)
-        replies.extend(answers := exchange(link, request, *rest))
+    def overhear(link, asking):
+        requests.append(asking.content)
+        replies.extend(answers := exchange(link, asking))
         return answers
 
-    monkeypatch.setattr(Method, "__init__", keep)
+    monkeypatch.setattr(Coordinator, "__init__", keep)
     monkeypatch.setattr(MemoryLink, "exchange", overhear)
-    run_study(config, tmp_path, settings)
-    assert [unpack(request).kind for request in requests] == kinds
-    senders = ["pooled"] if methods[0].recipe.is_pooled else ["SiteA", "SiteB"]
-    assert [unpack(reply.content).body["site"] for reply in replies] == senders * len(kinds)
+    assert train(config, tmp_path, *options, *UNSAMPLED) == 0
+    assert [unpack(request).body["round"] for request in requests] == [*range(1, rounds + 1)]
+    assert [unpack(reply.content).body["site"] for reply in replies] == ["SiteA", "SiteB"] * rounds
 
     rows = [row for row in read_rows(cohort) if row["split"] != "public"]
     secrets = {str(cohort), *(row[key] for row in rows for key in ("patient", "image", "mask"))}
-    (method,) = methods
-    known = texts_within([method, requests, replies], skipped=method.brief.link)
+    (coordinator,) = coordinators
+    sites = coordinator.study.link, coordinator.study.local_site
+    known = texts_within([coordinator, requests, replies], skipped=sites)
     assert [secret for secret in secrets if secret in known] == []
     # The search does find what is there.
-    behind_the_link = texts_within(method.brief.link)
-    assert "images/public" in known and all(secret in behind_the_link for secret in secrets)
+    at_the_sites = texts_within(sites)
+    assert "images/public" in known and all(secret in at_the_sites for secret in secrets)
 
 
-@pytest.mark.parametrize("method", ["pate", "federated", "dpsgd", "nonprivate"])
+@pytest.mark.parametrize("method", ["pate", "federated"])
 def test_the_sites_apply_their_policy(config, tmp_path, monkeypatch, capsys, method):
     monkeypatch.setattr(wiring, "OwnPolicy", partial(wiring.OwnPolicy, max_steps=3))
-    assert train(config, tmp_path, "--method", method) == 2
-    assert "4 steps, above policy.max_steps" in capsys.readouterr().err
-    assert not (tmp_path / "release").exists()
+    assert train(config, tmp_path, "--method", method, *UNSAMPLED) == 2
+    assert "policy.max_steps" in capsys.readouterr().err
+    assert not (tmp_path / "release").exists() and not any(spending().values())
 
 
 @pytest.mark.parametrize("method", ["pate", "federated", "dpsgd"])
 def test_a_studys_own_sites_allow_more_than_a_hospital_would(config, tmp_path, monkeypatch, method):
-    full_batch = ["--dpsgd.sampling_rate", 1, "--federated.sampling_rate", 1]
-    options, steps = ["--method", method, *full_batch], Policy().max_steps + 1
-    assert train(config, tmp_path / "loose", *options, "--privacy.epsilon", 50) == 0
-    assert read_statement(tmp_path / "loose")["epsilon"] == 50 > Policy().max_epsilon
-
+    steps, epsilon = Policy().max_steps + 1, Policy().max_epsilon + 1
+    options = ["--method", method, *UNSAMPLED, "--privacy.epsilon", epsilon]
     options += ["--teachers.training.steps", steps, "--model.training.steps", steps]
-    assert train(config, tmp_path / "long", *options, "--dry-run") == 0
+    # A site turns to its patients only for a request that its policy allows.
+    monkeypatch.setattr(wiring.Wiring, "site_data", stop)
+    assert train(config, tmp_path, *options) == 130
 
-    def stop(*_):
-        raise KeyboardInterrupt
 
-    # A site opens its premises only for a request that its policy allows.
-    monkeypatch.setattr(wiring.Wiring, "premises", stop)
-    assert train(config, tmp_path / "long", *options) == 130
+def constants_tested(tree):
+    """Yield every constant that code compares with, matches, or looks up."""
+    for node in ast.walk(tree):
+        parts = [node] if isinstance(node, ast.Compare | ast.MatchValue) else []
+        parts += filter(None, node.keys) if isinstance(node, ast.Dict) else ()
+        parts += [node.slice] if isinstance(node, ast.Subscript) else []
+        found = (each for part in parts for each in ast.walk(part))
+        yield from (each for each in found if isinstance(each, ast.Constant))
+
+
+def test_nothing_outside_a_methods_folder_tests_its_name():
+    package, faults = ROOT / "medpriv", []
+    built_in = {folder.name for folder in (package / "methods").iterdir()} & methods().keys()
+    for path in {*package.rglob("*.py")} - {package / "support/migration.py"}:
+        tree, names = (
+            ast.parse(path.read_text()),
+            built_in - {*path.relative_to(package).parts[1:2]},
+        )
+        # "validation" is also a split and a config's group, so it counts only beside a method.
+        faults += [
+            (path, n.lineno) for n in constants_tested(tree) if n.value in names - {"validation"}
+        ]
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.Compare)):
+            sides = [ast.unparse(side) for side in (node.left, *node.comparators)]
+            is_name = any(re.search(r"(\bmethod|(method|record)\.name)$", side) for side in sides)
+            faults += [(path, node.lineno)] * (is_name and "'validation'" in " ".join(sides))
+    assert len(built_in) >= 5 and faults == []

@@ -57,9 +57,10 @@ def test_from_an_export_to_a_checked_manifest(manifest, capsys):
     assert 't1: #2 "t1_mprage" x/2/' in text and 'not used: #1 "Ax T2 FLAIR" x/4/' in text
     notes, block = text.split("Your config needs")
     assert "Dr Who" in notes and "Dr Who" not in block and "Secret" not in text
-    Path("cases.csv").write_text(Path("cases.csv").read_text().replace("A7", "C3", 1))
     assert medpriv("check", "cases.csv") == 0
-    assert "A7 and C3 have scans with one DICOM PatientID" in capsys.readouterr().out
+    Path("cases.csv").write_text(Path("cases.csv").read_text().replace("A7", "C3", 1))
+    assert medpriv("check", "cases.csv") == 2
+    assert "A7" in (error := capsys.readouterr().err) and "C3" in error and "B9" not in error
 
 
 def test_the_user_settles_what_is_ambiguous(manifest):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import nibabel as nib
@@ -7,10 +8,7 @@ import pytest
 
 from medpriv.labelling.inputs import find_scans
 
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 
 def save(*names, channels=1):
@@ -30,13 +28,13 @@ def describe(*channels):
 @pytest.mark.parametrize(
     ("name", "doubt"),
     [
-        ("b_T1", "named as the sequence t1,"),
-        ("b_dwi_b1000", "named as the sequence dwi,"),
-        ("T2/b", "named as the sequence t2,"),
-        ("a_flair_ph", "dcm2niix ends a name in _ph "),
-        ("a_flair_ROI1", "dcm2niix ends a name in _ROI1 "),
-        ("a_flair_Eq_1", "dcm2niix ends a name in _Eq_1 "),
-        ("a_flair_mask", "that of a mask"),
+        ("b_T1", " t1,"),
+        ("b_dwi_b1000", " dwi,"),
+        ("T2/b", " t2,"),
+        ("a_flair_ph", " _ph "),
+        ("a_flair_ROI1", " _ROI1 "),
+        ("a_flair_Eq_1", " _Eq_1 "),
+        ("a_flair_mask", " mask"),
         ("b_T2_FLAIR_3mm", ""),
         ("b", ""),
     ],
@@ -56,16 +54,16 @@ def test_numbered_files_follow_the_dataset_json_above_them():
         assert [image.stem[-1] for image in scan.images] == list(numbers)
         assert not scan.fault and not scan.warning
     (scan,) = find("t2", "adc", "t1")
-    assert "lists the channels t2-flair, adc, t1" in scan.warning
+    assert "t2-flair, adc, t1" in scan.warning
 
 
 def test_channels_in_one_file_are_checked_against_dataset_json():
     save("set/imagesTs/a.nii", channels=2)
     describe("FLAIR", "T1w")
-    assert "expects t1, flair" in find("t1", "flair")[0].warning
+    assert "t1, flair" in find("t1", "flair")[0].warning
     assert not find("flair", "t1")[0].warning and not find("channel0", "channel1")[0].warning
     Path("set/dataset.json").write_text("{")
-    assert "not valid JSON" in find("flair", "t1")[0].warning
+    assert "dataset.json: " in find("flair", "t1")[0].warning
 
 
 def test_a_linked_folder_is_labelled_under_the_links_name():
@@ -82,5 +80,5 @@ def test_each_kind_of_file_that_is_no_scan_is_mentioned(caplog):
     for name in ("a.json", "b.json", "b.mgz", "c.dcm", "d.nrrd", "e.mha", ".hidden"):
         Path("set", name).write_text("no")
     assert [scan.images[0].name for scan in find("flair")] == ["a.nii", "d.nrrd", "e.mha"]
-    named = [message.partition(":")[0].removeprefix("Passed over ") for message in caplog.messages]
-    assert named == ["set/a.json and 1 more like it", "set/b.mgz", "set/c.dcm"]
+    named = [re.search(r"set/[\w.]+", message)[0] for message in caplog.messages]
+    assert named == ["set/a.json", "set/b.mgz", "set/c.dcm"]

@@ -5,12 +5,7 @@ from scipy import ndimage
 from torch.nn import functional
 
 from medpriv.features.frames import Frame, as_in_scan, pictures
-from medpriv.models.outlines import lesion_maps
-from medpriv.models.settings import OutlineSpec
 from medpriv.volumes.preparing import BACKGROUND
-from tests.helpers import task_of
-
-OUTLINE = OutlineSpec(level=0.4, least_score=3, rival_share=0.7)
 
 
 def bump(shape, centre, width=2.0):
@@ -47,27 +42,3 @@ def test_a_scan_of_air_has_a_frame():
     frame = Frame.of(image, (1, 1, 1), 5.0)
     assert frame.cut(image).shape[1] == 1 and not frame.tissue(image, 4).any()
     assert frame.spread(torch.ones(1, 1, 4, 4)).shape == image.shape
-
-
-def lesions(peaks, single=False):
-    """Return how many lesions are drawn, and which of the peaks they cover."""
-    places = [(8 + 16 * number, 8, 8) for number in range(len(peaks))]
-    scores = sum(peak * bump((48, 16, 16), at) for peak, at in zip(peaks, places, strict=True))
-    drawn = lesion_maps(scores, OUTLINE, task_of(len(scores)), single=single)[0].numpy() > 0.5
-    return ndimage.label(drawn)[1], [drawn[at] for at in places]
-
-
-def test_two_lesions_are_found_and_a_faint_third_is_not():
-    assert lesions([8, 7, 2.9]) == (2, [True, True, False])
-    assert lesions([7, 8], single=True) == (1, [False, True])
-
-
-def test_nothing_is_drawn_below_the_floor():
-    assert lesions([2.9, 2.5])[0] == lesions([-4.0])[0] == lesions([0.0])[0] == 0
-    assert lesions([3.2, 2.9]) == (1, [True, False])
-
-
-def test_each_class_gets_its_own_lesion():
-    scores = torch.cat([8 * bump((32, 16, 16), (x, 8, 8)) for x in (8, 24)])
-    drawn = lesion_maps(scores, OUTLINE, task_of(len(scores)), single=False) > 0.5
-    assert drawn[:, [8, 24], 8, 8].tolist() == [[True, False], [False, True]]

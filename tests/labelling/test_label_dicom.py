@@ -14,15 +14,11 @@ from medpriv.models.network import build_network
 from medpriv.models.settings import NetworkSpec
 from medpriv.site.site import Site
 from medpriv.volumes.scans import Task
-from tests.helpers import TINY_STUDY, files_below, medpriv, read_csv, write_rows
+from tests.helpers import NOT_PRIVATE, TINY_STUDY, files_below, medpriv, read_csv, write_rows
 from tests.volumes.dicom_support import OBLIQUE, write_seg, write_series
 
 BALL = np.linalg.norm(np.indices((24, 20, 4)).T - [12, 9, 2], axis=-1).T
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 
 def head(seed=0):
@@ -39,7 +35,7 @@ def model_of(*channels):
         torch.manual_seed(0)
         network = build_network(spec.network, task)
     list(network.parameters())[-1].data.zero_()
-    Model(spec, network).save(Path("model"), dict.fromkeys(("private", "epsilon", "delta")))
+    Model(spec, network).save(Path("model"), NOT_PRIVATE)
 
 
 def label(*words, output="out"):
@@ -111,8 +107,9 @@ def test_series_are_chosen_by_description_and_never_guessed(capsys, caplog):
     assert label("tree", "--format", "seg") == 2
     a, b, c = table()
     assert [Path(a[f"image_{name}"]).parent.name for name in ("t1", "flair")] == ["1", "0"]
-    assert "Not used: a/2/001.dcm" in caplog.text and not a["message"]
-    assert "2 candidates for flair" in b["message"] and "no flair" in c["message"]
+    assert "a/2/001.dcm" in caplog.text and not a["message"]
+    assert [row["status"] for row in (a, b, c)] == ["labelled", "failed", "failed"]
+    assert "b/1/" in b["message"] and "b/2/" in b["message"] and "flair" in c["message"]
     assert "repeated" not in "".join(capsys.readouterr()) + b["message"]
     assert label("tree/b", "--sequence", "flair=repeat", output="chosen") == 0
     assert label("tree/b/0", "tree/b/2", output="named") == 0
@@ -127,7 +124,7 @@ def test_sequences_on_two_grids_give_a_mask_on_the_first_and_a_note():
     write_series("tree/flair", head()[::2], OBLIQUE @ np.diag([2, 1, 1, 1]))
     assert label("tree", "--format", "seg") == 0
     (row,), written = table(), pydicom.dcmread("out/t1.seg.dcm")
-    assert "not registration" in row["message"] and written.Columns == 24
+    assert "tree/flair" in row["message"] and written.Columns == 24
     source = written.ReferencedSeriesSequence[0].SeriesInstanceUID
     assert source == pydicom.dcmread(files[0]).SeriesInstanceUID
 
@@ -139,7 +136,7 @@ def test_patients_in_one_folder_get_a_mask_each_and_a_wrong_sequence_a_warning()
     assert label("flat") == 0
     a, b, c = table()
     assert [row["mask"] for row in (a, b, c)] == ["a1.nii.gz", "b1.nii.gz", "c1.nii.gz"]
-    assert not a["message"] and "sequence t1" in b["message"] and "not described" in c["message"]
+    assert not a["message"] and " t1" in b["message"] and "flat/c1" in c["message"]
 
 
 def test_a_scan_that_is_not_dicom_is_refused_before_any_is_labelled(capsys):
@@ -147,7 +144,7 @@ def test_a_scan_that_is_not_dicom_is_refused_before_any_is_labelled(capsys):
     write_series("tree/scan", head())
     nib.Nifti1Image(head().astype("int16"), OBLIQUE).to_filename("tree/scan.nii")
     assert label("tree", "--format", "rtstruct") == 2
-    assert "scan.nii: this is not a DICOM series" in capsys.readouterr().err
+    assert "scan.nii: " in capsys.readouterr().err
     assert not Path("out").exists()
     assert label("tree") == 0
     assert [row["mask"] for row in table()] == ["scan.nii.gz", "scan/001.nii.gz"]

@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import shutil
 import threading
 
@@ -11,7 +12,7 @@ from medpriv import load_model
 from medpriv.labelling.folder import claimed
 from medpriv.labelling.inputs import find_scans
 from medpriv.labelling.labeller import Labeller
-from tests.helpers import files_below, masks_below, medpriv, read_csv, train
+from tests.helpers import ROOT, files_below, masks_below, medpriv, read_csv
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_a_bad_file_is_named_and_stops_no_other(label, scans, tmp_path, capsys):
     (scans / "a_bad.nii").write_text("no")
     (scans / "._hidden.nii").write_text("no")
     assert label(scans) == 2
-    assert "1 scan(s) failed" in (error := capsys.readouterr().err) and "a_bad.nii" in error
+    assert "a_bad.nii" in (error := capsys.readouterr().err) and "hidden" not in error
     assert masks_below(tmp_path / "masks") == good
 
 
@@ -64,9 +65,9 @@ def test_nothing_is_overwritten_unasked(label, scans, tmp_path):
     assert nib.load(mine).ndim == 3
 
 
-def test_a_wrong_model_folder_is_explained(label, scans, capsys):
+def test_a_wrong_model_folder_is_named(label, scans, capsys):
     assert label(scans, model=scans) == 2
-    assert "release/model" in capsys.readouterr().err
+    assert f"{scans}: " in capsys.readouterr().err
 
 
 def test_the_table_gives_status_and_volume_and_keeps_text_as_text(label, scans, tmp_path):
@@ -84,14 +85,11 @@ def test_the_table_gives_status_and_volume_and_keeps_text_as_text(label, scans, 
     assert (tmp_path / "masks/=1+1.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_killed_job_is_finished_and_tidied_but_not_by_another_model(
-    label, scans, tmp_path, config
-):
+def test_a_killed_job_is_finished_and_tidied_but_not_by_another_model(label, scans, tmp_path):
     assert label(scans) == 0
     before = files_below(masks := tmp_path / "masks")
     (masks / masks_below(masks)[0]).rename(masks / ".0123456789abcdef.partial")
-    assert train(config, tmp_path / "other", "--method", "nonprivate") == 0
-    assert label(scans, model=tmp_path / "other/release/model") == 2
+    assert label(scans, model=ROOT / "tests/fixtures/format1/release/model") == 2
     assert label(scans) == 0
     assert files_below(masks) == before
 
@@ -103,7 +101,8 @@ def test_single_slices_and_blank_sequences_are_labelled(label, scans, tmp_path, 
     )
     assert label(scans / "one.nii") == 0
     assert nib.load(tmp_path / "masks/one.nii.gz").shape == (24, 24, 1)
-    assert "channel 2 is blank" in capsys.readouterr().out
+    (row,) = read_csv(tmp_path / "masks/labelling.csv")
+    assert "channel 2" in row["message"] and row["message"] in capsys.readouterr().out
 
 
 def test_overwriting_some_masks_does_not_pass_the_rest_off_as_ones_own(label, scans):
@@ -123,7 +122,7 @@ def test_another_model_cannot_join_a_running_job(label, scans, finished, tmp_pat
 
     model = load_model(finished / "release/model")
     Labeller(model, masks).run(find_scans([scans], masks, model.spec.task.channels), join_in)
-    assert statuses == [2, 2, 2] and "being filled by another model" in capsys.readouterr().err
+    assert statuses == [2, 2, 2] and str(masks) in capsys.readouterr().err
     assert label(scans) == 0
 
 
@@ -159,6 +158,22 @@ def test_uneven_air_is_labelled_with_a_warning(label, scans, finished, tmp_path,
     assert label(scans) == 0
     padded, *plain = read_csv(tmp_path / "masks/labelling.csv")
     assert padded["status"] == "labelled" and padded["message"] in capsys.readouterr().out
-    assert "not evenly dark" in padded["message"] and not any(row["message"] for row in plain)
-    with pytest.warns(UserWarning, match="not evenly dark"):
+    assert "a_padded.nii" in padded["message"] and not any(row["message"] for row in plain)
+    with pytest.warns(UserWarning, match="a_padded.nii"):
         load_model(finished / "release/model").label(scans / "a_padded.nii")
+
+
+@pytest.mark.parametrize("obstacle", ["permissions", "file"])
+def test_labelling_needs_no_home_that_can_be_written(label, scans, home, monkeypatch, obstacle):
+    if obstacle == "file":
+        (home / "file").touch()
+        monkeypatch.setenv("MEDPRIV_HOME", str(home / "file/medpriv"))
+    else:
+        home.chmod(0o500)
+        access = os.access  # Root may write anywhere.
+        monkeypatch.setattr(os, "access", lambda p, mode: access(p, mode) and mode != os.W_OK)
+    monkeypatch.setattr("medpriv.labelling.labeller.telling_marks", lambda *_: {b"12345678"})
+    before = files_below(home)
+    assert label(scans) == 0
+    assert masks_below(scans.with_name("masks")) == files_below(scans)
+    assert files_below(home) == before

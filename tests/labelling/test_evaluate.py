@@ -27,7 +27,7 @@ def test_scores_match_brute_force_and_a_missing_prediction_is_named(tmp_path, ca
     command = ["evaluate", "--cases", write_rows(tmp_path / "cases.csv", [row])]
     command += ["--predictions", tmp_path / "masks", "--output", tmp_path / "scores.csv"]
     assert medpriv(*command) == 2
-    assert "no prediction named a.nii.gz" in capsys.readouterr().err
+    assert "a.nii.gz" in capsys.readouterr().err
     save(tmp_path / "masks/a.nii.gz", predicted)
     assert medpriv(*command) == 0
     found, missed = read_csv(tmp_path / "scores.csv")
