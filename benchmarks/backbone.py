@@ -3,19 +3,17 @@
     python benchmarks/backbone.py --data data --work runs/backbone
 
 ``--data`` holds the cohorts lgg/, cheng/ and hippocampus/. Every run is a whole study with fresh
-noise and a throwaway ledger. What does not depend on the noise is kept in ``--work`` and computed
-once: the backbone's tokens, the whitening, and PATE's codec, teachers and their raw votes. Finished
+noise and a throwaway record. What does not depend on the noise is kept in ``--work`` and computed
+once: the backbone's tokens, the whitening, and PATE's codec, teachers and their masks. Finished
 runs are kept there too, so the command can be stopped and repeated. It prints the table and draws
 ``dice.png``. With ``--held-out`` it scores a third of the train patients, for choosing settings.
 """
 
 import argparse
 import csv
-import hashlib
 import json
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -28,16 +26,14 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from scipy import stats
+from shared import dice_in, hashed, kept, kept_teachers, throwaway
 
 from medpriv import run_study
-from medpriv.coordinator import codec_source, probe
-from medpriv.coordinator.merging import Consensus, merge_answers
 from medpriv.features.backbone import Backbone
 from medpriv.features.tokens import Reader
-from medpriv.methods.pate.codecs.catalogue import load_codec, save_codec
 from medpriv.models.model import load_model
 from medpriv.privacy.randomness import Randomness
-from medpriv.site.pate import Voter
+from medpriv.rounds.halves import NoisySum
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.scans import read_image
 
@@ -85,27 +81,13 @@ ROWS = [
 read = cache(torch.load)  # The tokens of all cohorts take about 5 GB.
 
 
-def kept(path: Path, compute: Callable[[], Any]) -> Any:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(compute(), partial := path.with_suffix(".partial"))
-        partial.rename(path)
-    return read(path)
-
-
-def hashed(*parts: Any) -> str:
-    content = (p.numpy().tobytes() if torch.is_tensor(p) else repr(p).encode() for p in parts)
-    return hashlib.sha256(b"".join(content)).hexdigest()[:32]
-
-
 @contextmanager
 def computed_once(work: Path) -> Iterator[None]:
-    tokens, whitening, fit_codec = Backbone.tokens, Reader.whitening, codec_source.fit_codec
-    teachers, votes = Voter.teachers, Voter._votes
+    tokens, whitening = Backbone.tokens, Reader.whitening
 
     def kept_tokens(own: Backbone, pictures: torch.Tensor) -> torch.Tensor:
         folder = work / "tokens" / own.sha256[:8]
-        each = (kept(folder / hashed(p), lambda p=p: tokens(own, p[None])) for p in pictures)
+        each = (kept(folder / hashed(p), lambda p=p: tokens(own, p[None]), read) for p in pictures)
         return torch.cat(list(each))
 
     def kept_whitening(own: Reader, scans: Any, components: int, progress: Any) -> Any:
@@ -113,25 +95,10 @@ def computed_once(work: Path) -> Iterator[None]:
         path = work / "whitening" / hashed(*made_of, *(scan.image() for scan in scans))
         return kept(path, lambda: whitening(own, scans, components, progress))
 
-    def kept_codec(settings: Any, noise: float, *rest: Any, **options: Any) -> Any:
-        if not (path := work / f"codec-{noise:.4f}.safetensors").exists():
-            save_codec(fit_codec(settings, noise, *rest, **options), path)
-        return load_codec(path)
-
-    def kept_teachers(own: Voter) -> Any:
-        folder = work / "teachers" / f"{own.premises.folder.name}{len(own.premises.patients)}"
-        return teachers(replace(own, premises=replace(own.premises, folder=folder)))
-
-    def kept_votes(own: Voter, voters: Any, scans: Any, codec: Any) -> Any:
-        made_of = [t.weights.name for t in voters], codec.sha256(), own.request.scans
-        return kept(work / "votes" / hashed(*made_of), lambda: [*votes(own, voters, scans, codec)])
-
     with (
         mock.patch.object(Backbone, "tokens", kept_tokens),
         mock.patch.object(Reader, "whitening", kept_whitening),
-        mock.patch.object(codec_source, "fit_codec", kept_codec),
-        mock.patch.object(Voter, "teachers", kept_teachers),
-        mock.patch.object(Voter, "_votes", kept_votes),
+        kept_teachers(work / "teachers", work / "codecs"),
     ):
         yield
 
@@ -168,26 +135,22 @@ def clear_slabs(folder: Path, manifest: Path) -> dict[str, list[bool]]:
     return {"found": found, "empty": empty}
 
 
-def merged_without_noise(*arguments: Any) -> Consensus:
-    """Otherwise a probe would shrink its answer for noise that is not there."""
-    return replace(merge_answers(*arguments), noise=0.0)
-
-
 def run_once(row: Row, kind: str, options: argparse.Namespace) -> dict[str, Any]:
     """``kind`` is ``control``, ``no noise`` or the number of a noise draw."""
-    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        folder, source = Path(name), options.data.absolute() / row.config.partition("_")[0]
+    with throwaway() as folder, ExitStack() as stack:
+        source = options.data.absolute() / row.config.partition("_")[0]
         sites = write_cohort(source / "cases.csv", folder / "cases.csv", row.site, options.held_out)
         settings = {"data.cases": folder / "cases.csv", **row.settings}
         settings |= {"control": kind == "control", "seed": 0, "runtime.workers": 1}
         if kind == "no noise":
             zeros = lambda _, shape: torch.zeros(shape, dtype=torch.float64)  # noqa: E731
             stack.enter_context(mock.patch.object(Randomness, "normal", zeros))
-            stack.enter_context(mock.patch.object(probe, "merge_answers", merged_without_noise))
+            # Otherwise an answer would be shrunk for noise that is not there.
+            stack.enter_context(mock.patch.object(NoisySum, "noise_on_mean", 1e-9))
         release = run_study(row.config, folder / "run", settings | json.loads(options.set))
         scores = json.loads((folder / "run/private/scores.json").read_text())["test"]["patients"]
         result: dict[str, Any] = {"patients": scores, "sites": sites}
-        result["labels"] = release.scores.get("labels")
+        result["labels"] = dice_in(folder / "run").get("labels")
         result["bytes"] = max(site.bytes_sent or 0 for site in release.guarantee.sites.values())
         if (row, kind) == (ROWS[0], "0"):
             result |= clear_slabs(release.folder / "model", folder / "cases.csv")

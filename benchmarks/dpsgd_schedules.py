@@ -9,25 +9,25 @@ which a private study could not do for free.
 
 import argparse
 import logging
-import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
 from lightning import LightningModule
+from shared import add_study_arguments, dice_of, overrides_in, throwaway
 from sklearn import datasets
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from medpriv import DifferentialPrivacy, run_study
+from medpriv import DifferentialPrivacy
 from medpriv.models.training import fit
 from medpriv.privacy.accounting import plan_epsilon
 from medpriv.privacy.events import Event
+from medpriv.site.workers import Workers
 from medpriv.study.config_file import STOCK, load_config
 
 DELTA = 1e-5
@@ -49,21 +49,18 @@ def quiet() -> None:
     logging.disable(logging.WARNING)
 
 
-def lgg_dice(cases: Path, overrides: dict[str, object]) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        return run_study("lgg_dpsgd", folder, overrides | {"data.cases": cases}).scores["test"]
-
-
-def lgg(pool: ProcessPoolExecutor, cases: Path, runs: int) -> None:
-    config = load_config(STOCK / "lgg_dpsgd.yaml")
+def lgg(pool: ProcessPoolExecutor, given: dict[str, object], runs: int) -> None:
+    config = load_config(STOCK / "lgg_dpsgd.yaml", given)
     plans: dict[str, dict[str, object]] = {f"pur, {config.model.training.steps} steps": {}}
     for multiplier in (1.0, 1.5, 2.25, 3.4, 5.0):
         steps = affordable_steps(config.dpsgd.sampling_rate, multiplier, config.privacy.epsilon)
         plan = {"dpsgd.schedule": "constant", "model.training.steps": steps}
         plans[f"constant {multiplier}, {steps} steps"] = plan
-    results = pool.map(partial(lgg_dice, cases), [p for p in plans.values() for _ in range(runs)])
+    results = pool.map(
+        partial(dice_of, "lgg_dpsgd"), [given | p for p in plans.values() for _ in range(runs)]
+    )
     for name in plans:
-        dice = [next(results) for _ in range(runs)]
+        dice = [next(results)["test"] for _ in range(runs)]
         print(f"{name}: Dice {fmean(dice):.3f} ({', '.join(f'{d:.3f}' for d in dice)})", flush=True)
 
 
@@ -98,9 +95,8 @@ def excess_loss(name: str, plan: tuple[float, int, dict[str, object]]) -> float:
     epsilon, steps, options = plan
     rows = signed_rows(name)
     module, best = Logistic(rows.shape[1]), Logistic(rows.shape[1])
-    with tempfile.TemporaryDirectory() as folder:
-        ids, ledger = range(len(rows)), Path(folder, "ledger")
-        callback = DifferentialPrivacy(epsilon, DELTA, patient_ids=ids, ledger=ledger, **options)
+    with throwaway():
+        callback = DifferentialPrivacy(epsilon, DELTA, patient_ids=range(len(rows)), **options)
         fit(module, DataLoader(rows, len(rows)), steps, accelerator="cpu", callbacks=[callback])
     optimizer = best.configure_optimizers()
     for _ in range(500):
@@ -131,12 +127,12 @@ def logistic(pool: ProcessPoolExecutor, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=["lgg", "logistic"])
-    parser.add_argument("--cases", type=Path, default=Path("data/lgg/cases.csv"))
+    add_study_arguments(parser)
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=quiet) as pool:
+    with ProcessPoolExecutor(Workers().count, get_context("spawn"), quiet) as pool:
         if options.problem == "lgg":
-            lgg(pool, options.cases, options.runs)
+            lgg(pool, overrides_in(options), options.runs)
         else:
             logistic(pool, options.runs)
 

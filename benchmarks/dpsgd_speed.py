@@ -4,8 +4,8 @@
 
 One thread, a MONAI U-Net with channels 16 to 128, Adam and MONAI's DiceCELoss, in an ordinary
 LightningModule. Plain and private steps run through a stock Trainer, with its logger, progress bar
-and checkpoints. Private steps use the default schedule, secure noise, and a ledger under the
-current folder. Their lots are Poisson samples of a quarter of the cohort, so time is counted for
+and checkpoints. Private steps use the default schedule, secure noise, and a ledger in the
+temporary folder. Their lots are Poisson samples of a quarter of the cohort, so time is counted for
 each item loaded. Opacus runs in a bare loop with fixed batches and PyTorch's ordinary generator,
 and its fastest mode counts.
 """
@@ -15,7 +15,6 @@ import io
 import logging
 import multiprocessing
 import resource
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -28,6 +27,7 @@ from lightning import Callback, LightningModule, Trainer
 from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
 from opacus import PrivacyEngine
+from shared import throwaway
 from torch.utils.data import DataLoader, Dataset
 
 from medpriv import DifferentialPrivacy
@@ -107,11 +107,11 @@ def time_lightning(
 ) -> float:
     module, loader = make(*workload, lots)
     callbacks: list[Callback] = [watch := Stopwatch(loader, clock)]
-    if mode != "plain":
-        ids = [index // workload[1] for index in range(len(loader.dataset))]
-        options = {"patient_ids": ids, "sampling_rate": 1 / lots, "fast": mode == "fast"}
-        callbacks.append(DifferentialPrivacy(8, 1e-5, **options))
-    with tempfile.TemporaryDirectory(dir=".") as root, redirect_stdout(io.StringIO()):
+    with throwaway() as root, redirect_stdout(io.StringIO()):
+        if mode != "plain":
+            ids = [index // workload[1] for index in range(len(loader.dataset))]
+            options = {"patient_ids": ids, "sampling_rate": 1 / lots, "fast": mode == "fast"}
+            callbacks.append(DifferentialPrivacy(8, 1e-5, **options))
         Trainer(
             max_steps=WARM_UP + steps, accelerator="cpu", callbacks=callbacks, default_root_dir=root
         ).fit(module, loader)

@@ -106,31 +106,36 @@ def vote() -> Figures:
     """Time one teacher of the default size on one scan, as it arrives in a request."""
     import torch
 
-    from medpriv.methods.pate.codecs.catalogue import make_codec
-    from medpriv.methods.pate.codecs.lowpass import LowPassSettings  # Where the baseline has it.
     from medpriv.volumes.store import StoredScan
 
-    (task, case, scan), codec = first_scan(), make_codec(LowPassSettings(kind="lowpass"))
+    task, case, scan = first_scan()
     own = {"task": task, "cases": (case,), "seed": 0, "folder": Path("run"), "scratch": Path("run")}
-    size: Any = codec.size((1, *SHAPE))
-    if find_spec("medpriv.site"):
-        from medpriv.protocol.pate import voted_slices
-        from medpriv.protocol.settings import TeacherSpec
-        from medpriv.site.teachers import Teacher
+    if find_spec("medpriv.methods"):
+        from medpriv.methods.pate.codecs.catalogue import make_codec
+        from medpriv.methods.pate.codecs.settings import LowPassSettings
+        from medpriv.methods.pate.request import voted_slices
+        from medpriv.methods.pate.settings import TeacherSpec
+        from medpriv.methods.pate.teachers import Teacher
 
+        codec = make_codec(LowPassSettings(kind="lowpass"))
         image = voted_slices(scan.image(), TeacherSpec().network, codec.settings)
-        scan, size = StoredScan.create(Path("run"), image), (5, size)
-    else:
+        scan, size = StoredScan.create(Path("run"), image), (5, codec.size((1, *SHAPE)))
+    else:  # Where the first release has them.
+        from medpriv.ensemble.codecs.catalogue import make_codec
+        from medpriv.ensemble.codecs.lowpass import LowPassSettings
         from medpriv.ensemble.teachers import Teacher, TeacherSpec
+
+        size = (codec := make_codec(LowPassSettings(kind="lowpass"))).size((1, *SHAPE))
     (teacher := Teacher(spec=TeacherSpec(), **own)).train()
     torch.set_num_threads(1)  # As in a worker process.
     return {"seconds": seconds(lambda: teacher.vote([scan] * 5, codec, size)) / 5}
 
 
 def probe() -> Figures:
-    """Time one site's answer, with its check of the files, for 10 and for 100 patients."""
+    """Time one site's answer, with its check of the files, for a tenth and for all patients."""
     figures, backbone = {}, {"name": "facebook/dinov2-small", "channels": ["flair"]}
-    for count in (10, 100):
+    patients = len(list(Path().glob("image*"))) - 10
+    for count in (max(1, patients // 10), patients):
         shutil.rmtree("run", ignore_errors=True)  # Each count needs an unspent ledger.
         study = {"method": "probe", "model": {"backbone": backbone}, "sites": {"North": count}}
         write_manifest(Path("few.csv"), range(2), "public")
@@ -139,7 +144,9 @@ def probe() -> Figures:
         Path("study.yaml").write_text(yaml.safe_dump(study | {"data": data}))
         site = {"name": "North", "cases": "site.csv", "lifetime_epsilon": 8, "lifetime_delta": 1e-5}
         site |= {"ledger": f"run/{count}.ledger", "folder": f"run/site{count}"}
-        site |= {"policy": {"methods": ["probe"], "backbones": [backbone["name"]]}}
+        site |= {
+            "policy": {"methods": ["probe"], "backbones": [backbone["name"]], "unsigned": True}
+        }
         Path("site.yaml").write_text(yaml.safe_dump(site))
         command("coordinate", "--config", "study.yaml", "--output", f"run/{count}")
         answer = command("site", f"run/{count}/request.medpriv", "--config", "site.yaml", "--yes")
@@ -151,7 +158,11 @@ PARTS = {part.__name__: part for part in (request, scratch, check, vote, probe)}
 
 
 def measure(part: str, code: Path, folder: Path) -> Figures:
-    settings = {"PYTHONPATH": str(code), "MEDPRIV_CACHE": str(folder / "run/cache")}
+    settings = {
+        "MEDPRIV_HOME": str(folder / "run/home"),
+        "MEDPRIV_CACHE": str(folder / "run/cache"),
+    }
+    settings["PYTHONPATH"] = str(code)
     own = [sys.executable, Path(__file__).absolute(), "--inside", part]
     printed = subprocess.check_output(own, cwd=folder, env=os.environ | settings)
     shutil.rmtree(folder / "run", ignore_errors=True)
@@ -162,6 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", default="30f2cd6", help="a commit")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--patients", type=int, default=100, help="in the probe")
     parser.add_argument("--noisy-air", action="store_true")
     parser.add_argument("--inside", choices=PARTS, help=argparse.SUPPRESS)
     options, root = parser.parse_args(), Path(__file__).absolute().parents[1]
@@ -173,7 +185,9 @@ def main() -> None:
         archive = ["git", "archive", options.baseline, "--output", folder / "baseline.tar"]
         subprocess.run(archive, cwd=root, check=True)
         shutil.unpack_archive(folder / "baseline.tar", baseline)
-        write_scans(folder, 110 if "probe" in options.parts else 10, noisy_air=options.noisy_air)
+        write_scans(
+            folder, 10 + options.patients * ("probe" in options.parts), noisy_air=options.noisy_air
+        )
         for part in options.parts:
             before = {} if part == "probe" else measure(part, baseline, folder)
             for figure, now in measure(part, root, folder).items():

@@ -8,18 +8,17 @@ of its cost over that of k-means without noise from the same start.
 """
 
 import argparse
-import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import product
-from pathlib import Path
 from statistics import fmean
 from unittest import mock
 
 import numpy as np
+from shared import add_study_arguments, dice_of, overrides_in, throwaway
 from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances_argmin_min
 
-from medpriv import private_kmeans, run_study
+from medpriv import private_kmeans
 from medpriv.dpsgd.gradients import Block, Objective
 from medpriv.dpsgd.lots import Patient
 from medpriv.study.config_file import STOCK, load_config
@@ -49,7 +48,7 @@ def kmeans(repeats: int) -> None:
     for epsilon, sample in product((0.3, 1, 3, 10), (1000, 5000, 25000)):
         cells = []
         for sampler in SAMPLERS:
-            with tempfile.TemporaryDirectory() as folder:
+            with throwaway() as folder:
                 options = {
                     "sampler": sampler,
                     "sampling_rate": sample / RECORDS,
@@ -57,7 +56,7 @@ def kmeans(repeats: int) -> None:
                 }
                 options |= {"epsilon": epsilon, "bound": bound, "iterations": ITERATIONS}
                 costs = [
-                    cost(private_kmeans(records, s, ledger=Path(folder, "a"), **options).centres)
+                    cost(private_kmeans(records, s, ledger=folder / "a", **options).centres)
                     for s in starts
                 ]
             cells.append(f"{np.median(np.divide(costs, plain)) - 1:.1%}")
@@ -73,23 +72,20 @@ def counted_study(overrides: dict[str, object]) -> tuple[float, int]:
             sizes.append(len(block.rows))
             yield block
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Objective, "gradients", counting),
-    ):
-        return run_study("lgg_dpsgd", folder, overrides).scores["test"], sum(sizes)
+    with mock.patch.object(Objective, "gradients", counting):
+        return dice_of("lgg_dpsgd", overrides)["test"], sum(sizes)
 
 
-def lgg(cases: Path, repeats: int, clip_norm: float) -> None:
+def lgg(given: dict[str, object], repeats: int, clip_norm: float) -> None:
     importance = {"dpsgd.sampling": "importance", "dpsgd.max_grad_norm": clip_norm}
-    fewer = round(0.7 * load_config(STOCK / "lgg_dpsgd.yaml").model.training.steps)
+    fewer = round(0.7 * load_config(STOCK / "lgg_dpsgd.yaml", given).model.training.steps)
     plans = {
         "uniform": {},
         f"uniform, {fewer} steps": {"model.training.steps": fewer},
         "importance": importance,
     }
     for name, plan in plans.items():
-        runs = [counted_study(plan | {"data.cases": cases}) for _ in range(repeats)]
+        runs = [counted_study(given | plan) for _ in range(repeats)]
         dice, evaluations = zip(*runs, strict=True)
         each = ", ".join(f"{value:.3f}" for value in dice)
         print(f"| {name} | {fmean(evaluations):.0f} | {fmean(dice):.3f} ({each}) |", flush=True)
@@ -98,14 +94,14 @@ def lgg(cases: Path, repeats: int, clip_norm: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=["kmeans", "lgg"])
-    parser.add_argument("--cases", type=Path, default=Path("data/lgg/cases.csv"))
+    add_study_arguments(parser)
     parser.add_argument("--repeats", type=int, help="by default 20 for kmeans and 3 for lgg")
     parser.add_argument("--clip-norm", type=float, default=0.8)
     options = parser.parse_args()
     if options.problem == "kmeans":
         kmeans(options.repeats or 20)
     else:
-        lgg(options.cases, options.repeats or 3, options.clip_norm)
+        lgg(overrides_in(options), options.repeats or 3, options.clip_norm)
 
 
 if __name__ == "__main__":

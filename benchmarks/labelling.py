@@ -89,9 +89,8 @@ def main() -> None:
     pool = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as scratch, pool:
         model, scan, scans = (Path(scratch, name) for name in ("model", "scan.nii.gz", "scans"))
-        Model(spec, build_network(spec.network, spec.task)).save(
-            model, dict.fromkeys(["private", "epsilon", "delta"])
-        )
+        untrained = Model(spec, build_network(spec.network, spec.task))
+        untrained.save(model, {"private": False, "epsilon": None, "delta": None})
         pool.submit(write_scan, scan, len(channels), noisy_air=options.noisy_air).result()
         scans.mkdir()
         baseline = 0.0

@@ -3,31 +3,34 @@
 python benchmarks/masking.py
 """
 
-import tempfile
 import time
-from pathlib import Path
 
 import torch
+from shared import throwaway
 
-from medpriv.privacy.ledger import Ledger
-from medpriv.privacy.mechanism import noisy_sum
+from medpriv.privacy.account import LedgerBinding
+from medpriv.privacy.accounting import calibrate
+from medpriv.privacy.budget import FixedPlan
+from medpriv.privacy.events import Event
+from medpriv.privacy.mechanism import Bound, Gaussian, MaskedShare, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
-from medpriv.protocol.probe import probe_plan
 from medpriv.protocol.roster import Keys, Party, Roster
 
 SITES, PATIENTS = 40, 25
 SIZES = {"A probe": 256, "A vote on ten scans": 204_800, "A large U-Net's update": 2_000_000}
+PLAN = FixedPlan(8, 1e-5, calibrate([Event(1.0, 1.0)], 8, 1e-5))
 
 
 def seconds(size: int, party: Party | None) -> float:
-    plan, votes = probe_plan(PATIENTS, 8, 1e-5), torch.ones(1, 1, size).expand(PATIENTS, -1, -1)
-    with tempfile.TemporaryDirectory() as folder:
-        account = Ledger.open_or_create(Path(folder, "ledger")).account("run", plan.budget, "")
+    votes, noise = torch.ones(1, 1, size).expand(PATIENTS, -1, -1), Gaussian(Randomness())
+    with throwaway() as folder:
+        (account := LedgerBinding(folder / "ledger").account("run", PLAN, "")).reserve()
         started = time.perf_counter()
-        share = party and Share(party.name, SITES - 1, party.secrets_with(party.roster.sites), "")
-        terms = {"size": size, "bound": plan.bound, "event": plan.event, "account": account}
-        noisy_sum([votes], **terms, randomness=Randomness(), share=share)
+        if party:
+            share = Share(party.name, SITES - 1, party.secrets_with(party.roster.sites), "")
+            noise = MaskedShare(Randomness(), share)
+        noisy_sum([votes], (1, size), Bound(), noise, PLAN.events[0], account)
         return time.perf_counter() - started
 
 

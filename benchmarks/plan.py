@@ -8,24 +8,21 @@ folder with its scratch files. On a busy machine, add --one-core to compare proc
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from nibabel.affines import from_matvec
+from shared import throwaway, watched_training
 from torch.nn import functional
 
-from medpriv.planning.backbones import hollow_backbone
+from medpriv.planning.method import forecast_of
 from medpriv.planning.work import Needs, needs_of
 from medpriv.study.config_file import find_config, load_config
-from medpriv.study.outlines import stated_outline
+from medpriv.study.sizing import stated_sizes
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import Grid
@@ -87,20 +84,13 @@ def folder_bytes(folder: Path) -> int:
 
 def measure(words: list[str], output: Path, *, one_core: bool) -> tuple[float, int, int]:
     """Return a run's seconds, and its peaks of memory and disk."""
-    command = [sys.executable, "-m", "medpriv", "train", *words, "--output", str(output)]
-    started, before, memory, disk = time.perf_counter(), os.times(), 0, 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            memory = max(memory, sum(member.memory_info().rss for member in family))
-        disk = max(disk, folder_bytes(output))
-        time.sleep(0.2)
-    if process.returncode:
-        raise SystemExit(process.returncode)
+    started, before, disk = time.perf_counter(), os.times(), [0]
+    with throwaway():
+        words = [*words, "--output", str(output)]
+        memory = watched_training(words, lambda: disk.append(folder_bytes(output)))
     after = os.times()
     used = sum(after[2:4]) - sum(before[2:4])
-    return used if one_core else time.perf_counter() - started, memory, disk
+    return used if one_core else time.perf_counter() - started, memory, max(disk)
 
 
 def prepare(name: str, scans: Path) -> tuple[list[str], Needs]:
@@ -110,11 +100,9 @@ def prepare(name: str, scans: Path) -> tuple[list[str], Needs]:
         manifest = scans / "cases.csv" if scans.exists() else write_full_size(scans)
         overrides, shape = overrides | {"data.cases": str(manifest)}, FULL_SIZE
     config = load_config(find_config(Path(stock)), overrides)
-    study = stated_outline(config, shape)
-    if backbone := config.model.backbone:
-        study = replace(study, backbone=hollow_backbone(backbone.name))
+    study = stated_sizes(config, shape)
     words = ["--config", stock, *(f"--{key}={value}" for key, value in overrides.items())]
-    return words, needs_of(study, study.sites)
+    return words, needs_of(forecast_of(study), study.sites)
 
 
 def main() -> None:

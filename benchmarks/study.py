@@ -2,42 +2,28 @@
 
     python benchmarks/study.py --runs 3 --config lgg_pate --data.cases data/lgg/cases.csv
 
-Every other argument goes to ``medpriv train``. Each run gets a throwaway folder and ledger, so
+Every other argument goes to ``medpriv train``. Each run gets a throwaway folder and record, so
 use this on public data sets only.
 """
 
 import argparse
-import json
 import shutil
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
-import psutil
+from shared import dice_in, throwaway, watched_training
 
 
 def run_once(arguments: Sequence[str], keep: Path | None) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "medpriv", "train", *arguments, "--output", folder]
-        started, peak = time.perf_counter(), 0
-        process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.2)
-        if process.returncode:
-            raise SystemExit(process.returncode)
+    with throwaway() as folder:
+        started = time.perf_counter()
+        peak = watched_training([*arguments, "--output", run := folder / "run"])
         minutes = (time.perf_counter() - started) / 60
-        scores = json.loads(Path(folder, "private/scores.json").read_text())
         if keep:
-            shutil.copytree(Path(folder, "release"), keep, dirs_exist_ok=True)
-    dice = {f"{name} Dice": scores[name]["dice"] for name in scores if name != "format"}
+            shutil.copytree(run / "release", keep, dirs_exist_ok=True)
+        dice = {f"{name} Dice": value for name, value in dice_in(run).items()}
     return dice | {"minutes": minutes, "GB": peak / 1e9}
 
 

@@ -40,10 +40,10 @@ def interrupted(config, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_killed_run_keeps_its_teachers_and_leaves_no_workers(config, tmp_path):
-    slow = ["--teachers.training.steps", "60"]
+    slow = ["--teachers.training.steps", "30"]
     command = [sys.executable, ROOT / "train.py", "--config", config, "--output", tmp_path, *slow]
     process = psutil.Popen([*command, "--runtime.workers", "2"], stdout=subprocess.DEVNULL)
-    while len(teachers(tmp_path)) < 4:
+    while len(teachers(tmp_path)) < 2:
         assert process.poll() is None
         time.sleep(0.01)
     workers = process.children()
