@@ -34,6 +34,7 @@ from medpriv.features.tokens import Reader
 from medpriv.models.model import load_model
 from medpriv.privacy.randomness import Randomness
 from medpriv.rounds.halves import NoisySum
+from medpriv.study.config_file import STOCK, load_config
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.scans import read_image
 
@@ -103,22 +104,20 @@ def computed_once(work: Path) -> Iterator[None]:
         yield
 
 
-def write_cohort(source: Path, target: Path, site: str, held_out: bool) -> dict[str, str]:
+def write_cohort(source: Path, target: Path, row: Row, held_out: bool) -> dict[str, str]:
     """Write the manifest that a row trains on. Return the site of each patient who is scored."""
     with source.open() as stream:
         rows = list(csv.DictReader(stream))
     if held_out:
-        aside = sorted({row["patient"] for row in rows if row["split"] == "train"})[::3]
-        rows = [row for row in rows if row["split"] != "test"]
-        rows = [row | {"split": "test"} if row["patient"] in aside else row for row in rows]
-    rows = [row for row in rows if row["split"] != "train" or site in ("", row["site"])]
-    if not any(row["split"] == "public" for row in rows):  # A backbone needs a few public scans.
-        public = sorted({row["patient"] for row in rows if row["split"] == "train"})[:10]
-        rows = [row | {"split": "public"} if row["patient"] in public else row for row in rows]
+        public = load_config(STOCK / f"{row.config}.yaml").data.public_patients
+        aside = sorted({r["patient"] for r in rows if r["split"] == "train"} - {*public})[::3]
+        rows = [r for r in rows if r["split"] != "test"]
+        rows = [r | {"split": "test"} if r["patient"] in aside else r for r in rows]
+    rows = [r for r in rows if r["split"] != "train" or row.site in ("", r["site"])]
     with target.open("w", newline="") as stream:
         (writer := csv.DictWriter(stream, list(rows[0]))).writeheader()
         writer.writerows(r | {k: source.parent / r[k] for k in ("image", "mask")} for r in rows)
-    return {row["patient"]: row["site"] for row in rows if row["split"] == "test"}
+    return {r["patient"]: r["site"] for r in rows if r["split"] == "test"}
 
 
 def clear_slabs(folder: Path, manifest: Path) -> dict[str, list[bool]]:
@@ -139,7 +138,7 @@ def run_once(row: Row, kind: str, options: argparse.Namespace) -> dict[str, Any]
     """``kind`` is ``control``, ``no noise`` or the number of a noise draw."""
     with throwaway() as folder, ExitStack() as stack:
         source = options.data.absolute() / row.config.partition("_")[0]
-        sites = write_cohort(source / "cases.csv", folder / "cases.csv", row.site, options.held_out)
+        sites = write_cohort(source / "cases.csv", folder / "cases.csv", row, options.held_out)
         settings = {"data.cases": folder / "cases.csv", **row.settings}
         settings |= {"control": kind == "control", "seed": 0, "runtime.workers": 1}
         if kind == "no noise":

@@ -103,7 +103,8 @@ class DataConfig(Identities):
     def declared(self, manifest: Manifest) -> Manifest:
         """Give ``public_patients`` the split ``public``."""
         named = {identity(patient).casefold(): patient for patient in self.public_patients}
-        if unknown := named.keys() - {case.patient.casefold() for case in manifest.split("train")}:
+        known = {c.patient.casefold() for c in manifest.cases if c.split in ("train", "public")}
+        if unknown := named.keys() - known:
             raise MedprivError(
                 f"data.public_patients: {named[min(unknown)]} has no train row in {manifest.path}."
             )

@@ -1,6 +1,9 @@
 import pytest
 
 from medpriv.study.config_file import STOCK, config_keys, load_config
+from medpriv.study.run_folder import RunFolder
+from medpriv.study.setups import OneMachine
+from medpriv.support.progress import no_progress
 from tests.helpers import ROOT
 
 STOCK_CONFIGS = sorted(STOCK.glob("*.yaml"))
@@ -31,3 +34,11 @@ def test_every_setting_is_in_the_reference():
     reference = (ROOT / "docs/config.md").read_text()
     names = {key.rpartition(".")[2] for key in config_keys()}
     assert [name for name in names if f"{name}`" not in reference] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hippocampus_probe", "lgg_dpsgd"])
+def test_a_stock_config_scores_its_own_public_cohort_openly(name, real_data, tmp_path):
+    overrides = {"data.cases": real_data / name.partition("_")[0] / "cases.csv"}
+    setup = OneMachine(load_config(STOCK / f"{name}.yaml", overrides))
+    assert setup.wire(RunFolder(tmp_path), tmp_path, no_progress).test_is_public
