@@ -6,10 +6,12 @@ from pathlib import Path
 import torch
 
 from medpriv.coordinator.method import Product
+from medpriv.models.model import load_model, provenance_of
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.ledger import POOLED, ledgers_in
 from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.register import standing_register
+from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import load_config
 from medpriv.study.run_folder import RunFolder, began_early
 from medpriv.study.wiring import Wiring
@@ -25,10 +27,6 @@ def check_starts(wiring: Wiring) -> list[str]:
     public = wiring.public
     if not wiring.config.record.is_private:
         return []
-    for weights in (start.file for start in public.starts.values() if wiring.has_patients):
-        for folder in (*weights.parents[:4], *weights.resolve().parents[:4]):
-            with suppress(MedprivError, OSError):  # Most are no run, or have lost their scans.
-                take_up(folder)
     sources = {str(start.file): start.made_by for start in public.starts.values()}
     sources |= {name: made_by for name, (_, made_by) in public.borrowed.items()}
     for source, made_by in sources.items():
@@ -41,6 +39,14 @@ def check_starts(wiring: Wiring) -> list[str]:
         f"What this study starts from has cost epsilon {earlier.epsilon:g} and delta "
         f"{earlier.delta:g}. That is added for every patient whose record does not hold it yet."
     ]
+
+
+def take_up_starts(config: StudyConfig) -> None:
+    """Record the runs whose folders still lie around the starting weights."""
+    for path in filter(None, (config.model.weights, *config.own.starts.values())):
+        for folder in {path, path.resolve(), *path.parents[:4], *path.resolve().parents[:4]}:
+            with suppress(MedprivError, OSError):  # Most are no run, or have lost their scans.
+                take_up(folder)
 
 
 def take_up(run: Path) -> None:
@@ -64,6 +70,19 @@ def take_up(run: Path) -> None:
     if (pooled := folder.private / f"ledgers/{POOLED}.ledger").exists():
         people = [each for own in wiring.ledgers["train"].values() for each in own.patients]
         LedgerBinding(pooled, patients=people, whole_folder=False).adopt()
+    # An old model does not name its run, so that run's own patients would pay for it again. One
+    # that had a start, or frozen layers, is more than its run's own work and stays as it is.
+    model, has_start = folder.release / "model", config.model.weights or config.own.starts
+    if (
+        began_early(folder.private)
+        and model.is_dir()
+        and not (has_start or config.model.training.freeze)
+    ):
+        made, parts = provenance_of(model), load_model(model).networks()
+        marks = weight_marks(each for part, _ in parts for each in part.network.parameters())
+        if not register.recognise(marks):
+            named = {"study": folder.run_id, "includes": (made.study,)}
+            register.note_product(marks, made.model_copy(update=named))
 
 
 def note_products(

@@ -52,6 +52,11 @@ class RunFolder:
     def started(self) -> bool:
         return self._pins is not None
 
+    @property
+    def run_id(self) -> str:
+        """What the ledgers of earlier releases call the run."""
+        return (self._pins or {}).get("the request to the sites", self.study)
+
     def inspect(self) -> None:
         """Refuse a finished run, and pick up the identity of an unfinished one."""
         if self.release.exists() and not self._finished:

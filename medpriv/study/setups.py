@@ -12,6 +12,7 @@ from medpriv.protocol.links import Link
 from medpriv.protocol.roster import COORDINATOR, Party
 from medpriv.protocol.signatures import UNSIGNED_WARNING
 from medpriv.study.config import StudyConfig
+from medpriv.study.inheritance import take_up_starts
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import Wiring
 from medpriv.support.devices import pick_device
@@ -43,6 +44,8 @@ class Setup(ABC):
             raise MedprivError(f"runtime.accelerator or runtime.devices: {error}") from error
         wiring = self.wire(folder, scratch, progress)
         wiring.survey.warn()
+        if wiring.has_patients and self.config.record.is_private and not wiring.earlier:
+            take_up_starts(self.config)
         return wiring, self.coordinator(wiring)
 
 

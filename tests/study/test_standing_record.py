@@ -151,3 +151,15 @@ def test_an_imported_pooled_run_follows_its_own_patients_only(monkeypatch, refus
     assert study("same", rows("ann cat", site="South")) == study("others", rows("dan eve")) == 0
     assert (stated("same"), stated("others")) == (16, 8)
     assert "open" in refused(study, "exposed", rows("open fay"))
+
+
+@pytest.mark.parametrize("start", ["run", "copied.safetensors"])
+def test_an_old_release_as_a_start_costs_its_own_patients_nothing_more(monkeypatch, start):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/pooled_run", "old"))
+    rows("ann bob open")
+    if start != "run":
+        shutil.copy("run/release/model/weights.safetensors", start)
+        assert medpriv("ledger", "--import") == 0
+    options = ["--model.weights", start, "--privacy.epsilon", 1]
+    assert study("same", rows("ann bob"), *options) == study("new", rows("cat dan"), *options) == 0
+    assert stated("same") == stated("new") == 9
