@@ -137,6 +137,17 @@ def backbone(tmp_path_factory):
 
 
 @pytest.fixture
+def believed_votes(monkeypatch):
+    """Have a student learn from a tiny study's votes, although they are all noise."""
+    believe_votes(monkeypatch)
+
+
+@pytest.fixture
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def offline(monkeypatch):
     """Fail a test that reaches for the network, even if the error is swallowed."""
     attempts = []
@@ -157,17 +168,6 @@ def repeatable_keys(monkeypatch):
     keys = SimpleNamespace(randbits=random.Random(0).getrandbits)
     monkeypatch.setattr("medpriv.privacy.randomness.secrets", keys)
     monkeypatch.setattr("medpriv.methods.pate.deal.secrets", keys)
-
-
-@pytest.fixture
-def believed_votes(monkeypatch):
-    """Have a student learn from a tiny study's votes, although they are all noise."""
-    believe_votes(monkeypatch)
-
-
-@pytest.fixture
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
