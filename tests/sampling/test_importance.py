@@ -63,7 +63,9 @@ def test_weighted_sums_are_unbiased(sampler):
 def test_the_noise_has_a_gamma_radius_and_only_planned_sums_pass(tmp_path):
     plan = plan_sampling(1, 1, "uniform", 1, 6, LENGTHS)
     account = LedgerBinding(tmp_path / "ledger").account("run", plan, "test")
-    noise = WeightedRadial(Randomness(insecure_seed=0), *(torch.zeros(0, dtype=t) for t in (int, float)))
+    noise = WeightedRadial(
+        Randomness(insecure_seed=0), *(torch.zeros(0, dtype=t) for t in (int, float))
+    )
 
     def draw(size, event):
         return noisy_sum(torch.zeros(0, size), (3000, size), Bound(), noise, event, account)

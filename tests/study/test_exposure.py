@@ -46,7 +46,8 @@ def test_a_scan_that_was_voted_on_is_exposed(refused):
 
 
 def test_a_run_that_never_left_is_set_aside_and_named_and_cannot_be_built_on(refused):
-    assert study("plain", cases := rows("ann bob"), method="nonprivate") == 0
+    cases = rows("ann bob")
+    assert study("plain", cases, method="nonprivate") == 0
     assert medpriv("ledger", "--set-aside", "plain", "--by", "Dr Lee") == 0
     start = ["--model.weights", "plain", "--privacy.weights_are_public"]
     refused(study, "private", cases, *start)

@@ -99,7 +99,8 @@ def test_relative_ledgers_start_at_the_configs_folder(tmp_path, monkeypatch):
 
 
 def test_ledgers_that_a_relative_path_used_to_mean_are_not_left_behind(refused):
-    assert study("first", cases := rows("ann bob"), "--privacy.ledgers", "kept") == 0
+    cases = rows("ann bob")
+    assert study("first", cases, "--privacy.ledgers", "kept") == 0
     (config := Path("configs/study.yaml")).parent.mkdir()
     config.write_text(write_config("second", cases).read_text() + "privacy: {ledgers: kept}\n")
     assert "privacy.ledgers" in refused(train, config, "second")
