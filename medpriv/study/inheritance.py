@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 
 from medpriv.coordinator.method import Product
+from medpriv.models.model import load_model, provenance_of
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.ledger import POOLED, ledgers_in
 from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.register import standing_register
+from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import load_config
-from medpriv.study.run_folder import RunFolder
+from medpriv.study.run_folder import RunFolder, began_early
 from medpriv.study.wiring import Wiring
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import no_progress
@@ -25,10 +27,6 @@ def check_starts(wiring: Wiring) -> list[str]:
     public = wiring.public
     if not wiring.config.record.is_private:
         return []
-    for weights in (start.file for start in public.starts.values() if wiring.has_patients):
-        for folder in (*weights.parents[:4], *weights.resolve().parents[:4]):
-            with suppress(MedprivError, OSError):  # Most are no run, or have lost their scans.
-                take_up(folder)
     sources = {str(start.file): start.made_by for start in public.starts.values()}
     sources |= {name: made_by for name, (_, made_by) in public.borrowed.items()}
     for source, made_by in sources.items():
@@ -43,6 +41,14 @@ def check_starts(wiring: Wiring) -> list[str]:
     ]
 
 
+def take_up_starts(config: StudyConfig) -> None:
+    """Record the runs whose folders still lie around the starting weights."""
+    for path in filter(None, (config.model.weights, *config.own.starts.values())):
+        for folder in {path, path.resolve(), *path.parents[:4], *path.resolve().parents[:4]}:
+            with suppress(MedprivError, OSError):  # Most are no run, or have lost their scans.
+                take_up(folder)
+
+
 def take_up(run: Path) -> None:
     """Record a run folder that another home or an earlier release made."""
     register, folder = standing_register(), RunFolder(run, finished=True)
@@ -50,18 +56,33 @@ def take_up(run: Path) -> None:
     if not (cases := config.data.cases) or config.control:
         return
     register.read(ledgers_in(config.privacy.ledgers or folder.private / "ledgers"))
+    # Its manifest may list other patients by now, so what is on record is not worked out again.
+    is_known = any(entry.run.about.get("study") == folder.study for entry in register.entries)
+    if is_known and not began_early(folder.private):
+        return
     manifest = config.data.declared(read_manifest(cases, sequences=config.data.channels))
-    survey, task = config.data.survey(manifest, no_progress), config.data.task(("any",))
-    wiring = Wiring(
-        config, manifest, task, survey.require_sound(), folder, folder, run, no_progress
-    )
+    survey = config.data.survey(manifest, no_progress).require_sound()
+    wiring = Wiring(config, manifest, survey, folder, run)
     for exposure in wiring.exposures():
         exposure.reserve()
     for ledger in wiring.private_ledgers():
         ledger.adopt()
     if (pooled := folder.private / f"ledgers/{POOLED}.ledger").exists():
-        people = [each for own in wiring.site_ledgers("train").values() for each in own.patients]
+        people = [each for own in wiring.ledgers["train"].values() for each in own.patients]
         LedgerBinding(pooled, patients=people, whole_folder=False).adopt()
+    # An old model does not name its run, so that run's own patients would pay for it again. One
+    # that had a start, or frozen layers, is more than its run's own work and stays as it is.
+    model, has_start = folder.release / "model", config.model.weights or config.own.starts
+    if (
+        began_early(folder.private)
+        and model.is_dir()
+        and not (has_start or config.model.training.freeze)
+    ):
+        made, parts = provenance_of(model), load_model(model).networks()
+        marks = weight_marks(each for part, _ in parts for each in part.network.parameters())
+        if not register.recognise(marks):
+            named = {"study": folder.run_id, "includes": (made.study,)}
+            register.note_product(marks, made.model_copy(update=named))
 
 
 def note_products(
