@@ -15,7 +15,7 @@ from medpriv.privacy.account import Account
 from medpriv.privacy.events import Event
 from medpriv.privacy.mechanism import Bound, Gaussian, noisy_sum
 from medpriv.privacy.randomness import Randomness
-from medpriv.privacy.tables import Position
+from medpriv.privacy.records import Position
 from medpriv.support.errors import BudgetError
 
 

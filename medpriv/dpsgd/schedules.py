@@ -19,7 +19,7 @@ from medpriv.privacy.budget import (
     RenyiFilter,
 )
 from medpriv.privacy.events import Event
-from medpriv.privacy.tables import Position
+from medpriv.privacy.records import Position
 from medpriv.support.errors import MedprivError
 
 _GEOMETRIC_LEVELS = 12  # Tight accounting takes time for each level, so the noise falls in stairs.

@@ -16,9 +16,9 @@ from medpriv.privacy.ledger import POOLED, Ledger, usable
 from medpriv.privacy.lifetime import Entry, History
 from medpriv.privacy.people import Person
 from medpriv.privacy.provenance import Inherited
-from medpriv.privacy.records import Answer, Cap, Position, Run
+from medpriv.privacy.records import Answer, Cap, Position, Purpose, Run
 from medpriv.privacy.register import Register, standing_register
-from medpriv.privacy.statement import Purpose, SiteStatement
+from medpriv.privacy.site_statement import SiteStatement
 from medpriv.privacy.view import View
 from medpriv.support.errors import BudgetError, MedprivError
 

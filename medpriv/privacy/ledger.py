@@ -12,7 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from medpriv.privacy import database
-from medpriv.privacy.tables import Cap, Position, Run, Tables, blank_ledger
+from medpriv.privacy.records import Cap, Position, Run
+from medpriv.privacy.tables import Tables, blank_ledger
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
 

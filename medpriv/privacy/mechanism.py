@@ -16,8 +16,8 @@ from safetensors.torch import load, save
 from medpriv.privacy.account import Account
 from medpriv.privacy.events import AnyEvent
 from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.records import Answer
 from medpriv.privacy.secure_sum import LEAST_NOISE, STEPS_IN_RADIUS, Share
-from medpriv.privacy.tables import Answer
 from medpriv.support.errors import MedprivError
 
 _SHORTEST_NORMALISED = 1e-6

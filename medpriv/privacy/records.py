@@ -5,11 +5,27 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from medpriv.privacy.budget import Budget, budget_from_dict
 from medpriv.privacy.events import AnyEvent, Event, PureEvent
+
+
+class Purpose(StrEnum):
+    """What a run without rounds was for. Ledgers store these words, so they must never change."""
+
+    DPSGD = "DP-SGD"
+    POOLED_DPSGD = "Pooled DP-SGD"
+    KMEANS = "Private k-means"
+    START = "Starting weights from an earlier release"
+    PUBLIC = "Taken as public"
+    NO_NOISE = "Training without noise"
+
+
+#: Ends the purpose of a run whose sums leave a site without noise.
+THROUGH_AN_AGGREGATOR = " through an aggregator"
 
 
 def now() -> str:

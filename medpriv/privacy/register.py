@@ -27,8 +27,7 @@ from medpriv.privacy.lifetime import Entry
 from medpriv.privacy.listings import Listings
 from medpriv.privacy.people import Marks, is_keyed
 from medpriv.privacy.provenance import Provenance, distinct
-from medpriv.privacy.records import Cap, Run, RunRow, now
-from medpriv.privacy.statement import Purpose
+from medpriv.privacy.records import Cap, Purpose, Run, RunRow, now
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import writing
 

@@ -20,7 +20,7 @@ from medpriv.privacy.events import AnyEvent, merge_repeats
 from medpriv.privacy.people import Marks, Person
 from medpriv.privacy.records import Answer, Cap, Charge, Position, Run, RunRow, chain, checksum, now
 
-__all__ = ["FORMAT", "Answer", "Cap", "Position", "Run", "Tables", "blank_ledger"]
+__all__ = ["FORMAT", "Position", "Tables", "blank_ledger"]
 
 FORMAT = 3
 _TABLES = (

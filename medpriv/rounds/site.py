@@ -1,19 +1,23 @@
 """A site's side of every round: draw the lot, clip, charge, add noise, mask, store and replay."""
 
+import logging
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import load
+from safetensors import SafetensorError
+from safetensors.torch import load, load_file
 
 from medpriv.models.weights import tensor_bytes, tensors_sha256
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.mechanism import Gaussian, LeftToAggregator, MaskedShare, Noise, noisy_sum
+from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.records import THROUGH_AN_AGGREGATOR
 from medpriv.privacy.secure_sum import Share
-from medpriv.privacy.statement import THROUGH_AN_AGGREGATOR
 from medpriv.protocol.roster import Party
 from medpriv.rounds.halves import Drawn, SiteHalf
 from medpriv.rounds.messages import Answer, Question, Tensors, as_planned
@@ -24,6 +28,11 @@ from medpriv.support.spec import digest
 
 if TYPE_CHECKING:
     from medpriv.site.data import SiteData
+
+_CHANGED = (
+    "Warning: this plan began with %d patients. Of those, %d are no longer listed, and count as "
+    "empty records. It leaves out %d who have been added since."
+)
 
 
 class SiteRun:
@@ -39,9 +48,13 @@ class SiteRun:
         self.account = ledger.account(self.id, self.plan.budget, purpose)
         # A run keeps the patients that it began with. One who has left is an empty record.
         people, self.patients = self.account.listed()
-        if len(people) < len(ledger.patients):
+        gone, added = self.patients - len(people), len(ledger.patients) - len(people)
+        if gone > 0 or added:
+            logging.getLogger("medpriv").warning(_CHANGED, self.patients, gone, added)
             data = replace(data, patients={p.name: data.patients[p.name] for p in people})
             self.account.binding = replace(ledger, patients=people)
+        #: Once somebody has left, it names the rest, and is stored with each answer.
+        self._remaining = f" {digest(sorted(p.marks[0] for p in people))}" if gone > 0 else ""
         self.data, self.patients = data, self.patients or len(data.patients)
         self.half: SiteHalf[Any] = first.method.load("site")(self.request, data)
         self.randomness, self._prepared = Randomness(), tuple[str, ...]()
@@ -60,6 +73,8 @@ class SiteRun:
         if not (question.setup_sha256 or self.request.says_all):
             raise MedprivError("it does not name its stage's setup")
         round_ = self.plan.rounds[question.round - 1]
+        if len(self.plan.rounds) == 1 and self._is_outdated(round_):
+            raise MedprivError("its stored answer holds a patient who has since withdrawn")
         if isinstance(noise := self._noise(question), MaskedShare):
             for each in self.plan.budget.events:
                 noise.share.deviation(each.noise_multiplier)
@@ -73,16 +88,17 @@ class SiteRun:
 
     def answer(self, question: Question) -> bytes:
         """Return a round's answer once it is paid for. A repeat gets the stored one for free."""
-        round_, account = self.check(question), self.account
-        sums = noisy_sum(
-            self._contributions(question, round_),
-            round_.stage.shape,
-            self.plan.bound(round_.stage, self.patients),
-            self._noise(question),
-            round_.event,
-            account,
-            (round_.after, question.asked),
-        )
+        round_, account, sums = self.check(question), self.account, None
+        if not self._is_outdated(round_):  # Else it is as if lost, so that the plan can go on.
+            sums = noisy_sum(
+                self._contributions(question, round_),
+                round_.stage.shape,
+                self.plan.bound(round_.stage, self.patients),
+                self._noise(question),
+                round_.event,
+                account,
+                (round_.after, question.asked + self._remaining),
+            )
         write_atomically(self._answered, str(account.position().released))
         if question.round == len(self.plan.rounds):
             for folder in (self._cache, self._setups):
@@ -95,13 +111,22 @@ class SiteRun:
         # Rounding a sum that has no noise yet would let one patient move it further.
         return answer.pack(sums, compress=round_.stage.compress and self.request.trust == "site")
 
+    def _is_outdated(self, round_: Round) -> bool:
+        """Tell whether the round was answered before the latest withdrawal."""
+        stored = self._remaining and self.account.stored_answer(round_.after + round_.event.count)
+        return bool(stored and not stored.asked.endswith(self._remaining))
+
     def _contributions(self, question: Question, round_: Round) -> Iterator[torch.Tensor]:
         """Nothing runs until these are read, so a stored answer opens no scan."""
         stage, count = round_.stage, 0
         if self._prepared != (stage.name, question.setup_sha256):
             self._prepared = ()
             self._cache.mkdir(parents=True, exist_ok=True)
-            self.half.prepare(stage, self._setup(question, stage), self._cache)
+            setup = self._setup(question, stage)
+            try:
+                self.half.prepare(stage, setup, self._cache)
+            finally:
+                self._note_weights(setup)
             self._prepared = stage.name, question.setup_sha256
         lot = self._draw(stage)
         for given in map(torch.as_tensor, self.half.contribute(stage, question.sent, lot)):
@@ -110,6 +135,17 @@ class SiteRun:
                 raise MedprivError("the method gave more contributions than its plan allows")
             yield stack
         self.plan.charge_missed(self.account, round_)
+
+    def _note_weights(self, setup: Tensors) -> None:
+        """What a half has trained and stored had no noise, so no copy of it may pass as public."""
+        register, marks = self.account.binding.register, set[bytes]()
+        for file in self.data.folder.rglob("*.safetensors"):
+            with suppress(SafetensorError):  # Nothing can start from a damaged one.
+                # A few biases may well be another network's by chance.
+                marks |= weight_marks(each for each in load_file(file).values() if each.ndim > 1)
+        if marks:
+            made = Provenance(private=False, study=self.request.study)
+            register.note_product(marks - weight_marks(setup.values()), made)
 
     def _draw(self, stage: Stage) -> list[Drawn]:
         patients = list(self.data.patients.items())

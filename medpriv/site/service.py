@@ -14,7 +14,7 @@ from medpriv.features.backbone import find_backbone
 from medpriv.models.cost import ScanSizes, SiteSizes, preparing
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import check_target
-from medpriv.privacy.tables import Cap
+from medpriv.privacy.records import Cap
 from medpriv.protocol.roster import Party
 from medpriv.rounds.halves import cost_at_site
 from medpriv.rounds.messages import Question
@@ -54,7 +54,7 @@ class SiteService(Site):
                 "medpriv keys --help, or set policy.unsigned: true to answer whoever asks."
             )
         super().__init__(config.policy, self._open, party)
-        self.config, self.progress = config, progress
+        self.config, self.progress, self._listed = config, progress, b""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -86,6 +86,13 @@ class SiteService(Site):
                 "out. Restore the latest."
             )
         return binding
+
+    def admit(self, question: Question) -> SiteRun:
+        """A live site reads a changed manifest again, since a patient may have withdrawn."""
+        cases = self.config.cases
+        if (listed := cases.read_bytes() if cases.is_file() else b"") != self._listed:
+            self._run, self._listed = None, listed
+        return super().admit(question)
 
     def respond_on_time(self, content: bytes) -> bytes:
         """Answer or refuse at a time that follows from public numbers and the config alone."""
@@ -154,7 +161,8 @@ class SiteService(Site):
             # The terminal sets new progress bars between a quote and its answer.
             progress=lambda *report: self.progress(*report),
         )
-        about = {"study": request.study, "site": config.name, "sent": True}
+        starts = request.inherited.studies if request.inherited else ()
+        about = {"study": request.study, "starts": starts, "site": config.name, "sent": True}
         people = [survey.people[patient] for patient in patients]
         return data, replace(self.ledger, patients=people, about=about, inherited=request.inherited)
 

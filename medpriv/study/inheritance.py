@@ -25,6 +25,8 @@ from medpriv.volumes.manifest import read_manifest
 def check_starts(wiring: Wiring) -> list[str]:
     """Refuse a start that would make the stated epsilon false. Return notes."""
     public = wiring.public
+    if wiring.starts:  # Also where no ledger is charged, as by a coordinator or a control.
+        standing_register().require_not_set_aside(wiring.starts)
     if not wiring.config.record.is_private:
         return []
     sources = {str(start.file): start.made_by for start in public.starts.values()}
@@ -92,8 +94,12 @@ def note_products(
     models = [*filter(None, [product.model]), *product.styles.students]
     networks = [part.network for model in models for part, _ in model.networks()]
     marks = weight_marks(weight for each in networks for weight in each.state_dict().values())
+    owed = {origin.of for origin in wiring.public.origins if origin.epsilon}
+    if "model" in owed:  # Pretraining passes a cost on, to weights that are not yet on record.
+        start = dict(given.tensors) if (given := wiring.public.starts.get("model")) else {}
     marks -= weight_marks(start.values())  # Layers that were not trained are no patient's.
     for path in Path(wiring.folder.draft).rglob("*.nii.gz"):
         values, grid = read_volume(path)
         marks |= telling_marks(values[..., 0], grid)
-    wiring.register.note_product(marks, made)
+    # A run without patients leaves no record, unless it passes on what others have spent.
+    (standing_register() if owed else wiring.register).note_product(marks, made)

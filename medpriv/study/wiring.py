@@ -12,8 +12,8 @@ from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Exposure
 from medpriv.privacy.ledger import AGGREGATOR, EXPOSED, POOLED
 from medpriv.privacy.provenance import Origin
+from medpriv.privacy.records import Purpose
 from medpriv.privacy.register import Register, standing_register
-from medpriv.privacy.statement import Purpose
 from medpriv.protocol.links import Link, MemoryLink, SignedLink
 from medpriv.protocol.roster import COORDINATOR, Keys, Party, Roster
 from medpriv.rounds.messages import Question
@@ -154,10 +154,9 @@ class Wiring:
     def exposures(self) -> list[Account]:
         """Return the runs that record who is public, or is learned from without noise."""
         data = self.config.data
-        # Even a control learns from the patients and masks that were declared public.
-        if self.is_generated or not (
-            self.has_patients or data.public_patients or data.public_masks_are_usable
-        ):
+        # Even a control learns from, or scores, those who were declared public.
+        is_declared = data.public_patients or data.public_masks_are_usable or data.test_is_public
+        if self.is_generated or not (self.has_patients or is_declared):
             return []
         groups = {Purpose.PUBLIC: self.manifest.split("public")}
         if self.test_is_public and self.split == "train":
@@ -275,13 +274,13 @@ class Wiring:
         # A run of an earlier release has its own.
         elif (self.has_patients or name == EXPOSED) and not path.exists():
             path = register.ledgers(privacy.cap() if name == POOLED else cap) / path.name
-        starts = self._starts if patients and name != EXPOSED else []
+        starts = self.starts if patients and name != EXPOSED else []
         about = {"study": self.folder.study, "starts": starts}
         people = [self.survey.people[patient] for patient in patients]
         return LedgerBinding(path, cap, home.ledger_ids.get(name), people, register, about)
 
     @cached_property
-    def _starts(self) -> list[str]:
+    def starts(self) -> list[str]:
         """The studies whose results this one passes on."""
         earlier = [study for origin in self.public.origins for study in origin.studies or ()]
         earlier += [provenance_of(folder).study for folder in self.config.validation.models]

@@ -13,7 +13,7 @@ from medpriv.dpsgd.schedules import make_schedule
 from medpriv.dpsgd.settings import Plan, Settings
 from medpriv.privacy.budget import RenyiFilter
 from medpriv.privacy.events import Event
-from medpriv.privacy.tables import Position
+from medpriv.privacy.records import Position
 from tests.dpsgd.support import Module, loader, privacy, records, releases, trainer
 from tests.helpers import independent_epsilon
 

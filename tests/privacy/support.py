@@ -9,8 +9,8 @@ from medpriv.privacy.accounting import calibrate
 from medpriv.privacy.budget import Exposure, FixedPlan
 from medpriv.privacy.events import Event
 from medpriv.privacy.people import Person
+from medpriv.privacy.records import Purpose
 from medpriv.privacy.register import register_in
-from medpriv.privacy.statement import Purpose
 
 
 def plan(epsilon, delta=1e-5, steps=1, rate=1):

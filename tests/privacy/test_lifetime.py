@@ -11,8 +11,8 @@ from medpriv.privacy.budget import RenyiFilter
 from medpriv.privacy.events import Event
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.provenance import Inherited
-from medpriv.privacy.records import Cap
-from medpriv.privacy.statement import THROUGH_AN_AGGREGATOR, SiteStatement
+from medpriv.privacy.records import THROUGH_AN_AGGREGATOR, Cap
+from medpriv.privacy.site_statement import SiteStatement
 from tests.helpers import ROOT, independent_epsilon
 from tests.privacy.support import PLAN, STEP, expose, plan, site, spend
 

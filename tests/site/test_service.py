@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from medpriv import MedprivError
+from medpriv import MedprivError, run_study
+from medpriv.protocol.wire import unpack
 from medpriv.site.config import SiteConfig
-from tests.rounds.support import REQUEST, configure, coordinate, service, site, spent
+from tests.helpers import medpriv
+from tests.rounds.support import REQUEST, charged, configure, coordinate, service, site, spent
 
 
 @pytest.fixture
@@ -71,3 +73,63 @@ def test_a_policy_cannot_name_what_is_no_method(apart):
     configure("SiteA", {"methods": ["pooled"]})
     with pytest.raises(MedprivError, match="policy.methods"):
         SiteConfig.load(Path("sites/SiteA/site.yaml"))
+
+
+def withdraw(name):
+    """Take the last patient off a site's manifest, and return their ID."""
+    rows = (path := Path(f"sites/{name}/cases.csv")).read_text().splitlines()
+    patient = rows[-1].split(",")[0]
+    path.write_text("\n".join(row for row in rows if row.split(",")[0] != patient))
+    return patient
+
+
+def sums_in(answer):
+    return unpack(answer).tensors.get("sums")
+
+
+def test_a_stored_round_is_sent_again_only_if_none_of_its_patients_has_withdrawn(asked):
+    assert site("SiteA") == site("SiteB") == coordinate("--answers", "answers") == 0
+    withdraw("SiteA")
+    assert sums_in(service("SiteA").respond(asked)) is None
+    first, again = (service("SiteA").respond(REQUEST.read_bytes()) for _ in range(2))
+    assert first == again and sums_in(first) is not None
+    withdraw("SiteA")
+    assert sums_in(service("SiteA").respond(REQUEST.read_bytes())) is None
+    assert charged(spent("SiteA")) == [2]
+
+
+def test_a_single_stored_answer_is_refused_once_a_patient_has_withdrawn(apart):
+    apart(**{"method": "federated", "model.training.steps": 1})
+    assert coordinate() == site("SiteA") == 0
+    withdraw("SiteA")
+    with pytest.raises(MedprivError, match="withdrawn"):
+        service("SiteA").respond(REQUEST.read_bytes())
+
+
+def test_a_live_site_stops_using_a_patient_who_withdraws_and_keeps_the_count(asked):
+    live = service("SiteA")
+    live.respond(asked)
+    before = {*live.admit(question := live.read(asked)).data.patients}
+    gone, run = withdraw("SiteA"), live.admit(question)
+    assert {*run.data.patients} == before - {gone} and run.patients == len(before)
+
+
+@pytest.fixture
+def set_aside(apart):
+    """Train a model in ``own`` on SiteA's patients, and return a way to set that run aside."""
+    config = apart(method="federated")
+    own = {"data.cases": "sites/SiteA/cases.csv", "data.channels": config.data.channels}
+    own |= {"method": "dpsgd", "model": config.model.model_dump(), "dpsgd.schedule": "constant"}
+    Path("own.yaml").write_text("{}")
+    run_study("own.yaml", "own", own | {"data.classes": config.data.classes})
+    return lambda: medpriv("ledger", "--set-aside", "own", "--by", "Dr Lee")
+
+
+def test_a_run_that_an_answered_request_was_built_on_cannot_be_set_aside(set_aside):
+    assert coordinate("--model.weights", "own") == site("SiteA") == 0
+    assert set_aside() == 2
+
+
+def test_a_coordinator_sends_nothing_that_was_set_aside(set_aside):
+    assert set_aside() == 0
+    assert coordinate("--model.weights", "own") == 2 and not REQUEST.exists()

@@ -23,6 +23,7 @@ EXPOSURES = {
     "public row": ("public", (), "dpsgd"),
     "declared": ("train", ("--data.public_patients", "[bob]"), "dpsgd"),
     "scored": ("test", ("--data.test_is_public",), "dpsgd"),
+    "scored by a control": ("test", ("--control", "--data.test_is_public"), "dpsgd"),
     "control": ("train", ("--control", "--data.public_patients", "[bob]", *MASKS), "dpsgd"),
 }
 
@@ -51,6 +52,7 @@ def test_a_run_that_never_left_is_set_aside_and_named_and_cannot_be_built_on(ref
     assert medpriv("ledger", "--set-aside", "plain", "--by", "Dr Lee") == 0
     start = ["--model.weights", "plain", "--privacy.weights_are_public"]
     refused(study, "private", cases, *start)
+    refused(study, "private", rows("cat dan"), *start, "--control")
     assert study("private", cases) == 0
     (site,) = (statement := read_statement(Path("private")))["sites"].values()
     assert statement["epsilon"] == 8 and [run["by"] for run in site["set_aside"]] == ["Dr Lee"]
@@ -81,6 +83,27 @@ def test_copied_private_weights_bring_their_cost_once(form):
     options = [*stripped("first", form), "--privacy.epsilon", 1]
     assert study("same", rows("ann bob"), *options) == study("new", rows("cat dan"), *options) == 0
     assert stated("same") == stated("new") == 9
+
+
+def test_a_copied_teacher_starts_no_private_run_of_its_patients(refused):
+    assert study("first", rows("ann bob") + rows("open", "public"), method="pate") == 0
+    torch.save(load_file(next(Path("first").glob("private/sites/*/teachers/*"))), "bare.pt")
+    start = "--model.weights", "bare.pt"
+    assert "bare.pt" in refused(study, "run", rows("cat dan"), *start)
+    assert "bare.pt" in refused(
+        study, "run", rows("ann bob"), *start, "--privacy.weights_are_public"
+    )
+
+
+@pytest.mark.parametrize("more", [(), ("--control",)])
+def test_private_weights_keep_their_cost_when_only_public_masks_train_them_on(monkeypatch, more):
+    assert study("first", rows("ann bob")) == 0
+    monkeypatch.setattr("medpriv.methods.dpsgd.site.is_better", lambda *_: False)
+    cases, cheap = rows("cat dan open"), "--privacy.epsilon=1"
+    cases[-1]["split"] = "public"
+    assert study("tuned", cases, "--model.weights", "first", *MASKS, cheap, *more) == 0
+    assert study("last", rows("eve fay"), *stripped("tuned", "bare.safetensors"), cheap) == 0
+    assert (stated("tuned"), stated("last")) == (9, 10)
 
 
 def test_weights_state_their_cost_on_a_machine_that_has_no_record_of_them(tmp_path):

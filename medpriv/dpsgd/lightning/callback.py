@@ -23,8 +23,8 @@ from medpriv.dpsgd.lightning.steps import CHECKPOINT_FORMAT, CHECKPOINT_KEY, Pri
 from medpriv.dpsgd.lightning.takeover import callbacks_of
 from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
 from medpriv.privacy.ledger import Ledger
+from medpriv.privacy.records import Cap
 from medpriv.privacy.statement import Statement
-from medpriv.privacy.tables import Cap
 from medpriv.report.wording import BY_GRADIENTS
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Positive, Spec

@@ -14,9 +14,9 @@ from medpriv.privacy.budget import Budget
 from medpriv.privacy.ledger import Ledger, ledgers_in
 from medpriv.privacy.people import Person
 from medpriv.privacy.provenance import Inherited, Origin, Provenance, distinct
+from medpriv.privacy.records import Cap, Purpose
 from medpriv.privacy.register import Register, standing_register
-from medpriv.privacy.statement import Purpose, SiteStatement
-from medpriv.privacy.tables import Cap
+from medpriv.privacy.site_statement import SiteStatement
 from medpriv.support.errors import MedprivError
 
 _NOTE_BYTES, _LOADED = 2**16, "_medpriv_loaded"
