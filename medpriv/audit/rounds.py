@@ -20,7 +20,7 @@ from medpriv.planning.method import Forecast
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.register import Register
-from medpriv.privacy.statement import SiteStatement
+from medpriv.privacy.site_statement import SiteStatement
 from medpriv.protocol.links import MemoryLink
 from medpriv.protocol.roster import Keys, Party, Roster
 from medpriv.protocol.wire import unpack

@@ -61,7 +61,8 @@ def job(options: Namespace) -> None:
 def simulate(options: Namespace) -> None:
     config = read_config(options)
     from medpriv.cli.studies import execute
-    from medpriv.privacy.statement import SiteStatement, Statement
+    from medpriv.privacy.site_statement import SiteStatement
+    from medpriv.privacy.statement import Statement
     from medpriv.study.run_folder import RunFolder
     from medpriv.study.setups import OneMachine, require_coordinated
     from medpriv.study.split import split_study

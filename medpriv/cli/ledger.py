@@ -94,7 +94,7 @@ def _show_patient(name: str, found: _Found) -> None:
 
 def _row(entry: "Entry") -> dict[str, str]:
     from medpriv.privacy.register import standing_register
-    from medpriv.privacy.statement import RunStatement
+    from medpriv.privacy.site_statement import RunStatement
 
     run, register = entry.run, standing_register()
     purpose = f"{run.purpose} (NOT PRIVATE)" if run.id in register.insecure else run.purpose

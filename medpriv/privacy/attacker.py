@@ -17,7 +17,8 @@ from scipy.special import expit, log_expit, ndtr
 from medpriv.privacy.accounting import central_mu, composed_losses, gaussian_mu
 from medpriv.privacy.budget import RenyiFilter
 from medpriv.privacy.events import Event
-from medpriv.privacy.statement import SiteStatement, Statement
+from medpriv.privacy.site_statement import SiteStatement
+from medpriv.privacy.statement import Statement
 
 # A site's message may describe any plan. These keep the time and memory for it small.
 _MOST_LEVELS, _MOST_STEPS = 32, 10**6

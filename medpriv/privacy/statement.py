@@ -7,18 +7,14 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from medpriv.privacy.provenance import Origin, Provenance
-from medpriv.privacy.records import Purpose
 from medpriv.privacy.site_statement import (
     COLLUSION_KEYS,
-    RunStatement,
     SiteStatement,
     Trust,
     colluders_in,
     trust_in,
     without_none,
 )
-
-__all__ = ["Purpose", "RunStatement", "SiteStatement", "Statement", "Trust"]
 
 FORMAT = 1
 _LIMITS = (

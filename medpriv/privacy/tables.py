@@ -20,8 +20,6 @@ from medpriv.privacy.events import AnyEvent, merge_repeats
 from medpriv.privacy.people import Marks, Person
 from medpriv.privacy.records import Answer, Cap, Charge, Position, Run, RunRow, chain, checksum, now
 
-__all__ = ["FORMAT", "Position", "Tables", "blank_ledger"]
-
 FORMAT = 3
 _TABLES = (
     "ledger (format INTEGER, id TEXT, rule TEXT, max_epsilon REAL, max_delta REAL, key TEXT, "

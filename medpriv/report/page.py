@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from medpriv.privacy.attacker import best_chances
-from medpriv.privacy.statement import SiteStatement, Statement
+from medpriv.privacy.site_statement import SiteStatement
+from medpriv.privacy.statement import Statement
 from medpriv.report.record import Record
 from medpriv.report.scores import NoisyScore, Score
 from medpriv.report.wording import is_from_callback, percent, what_left, who_was_trusted

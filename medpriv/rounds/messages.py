@@ -10,7 +10,7 @@ import torch
 from pydantic import PlainSerializer, PlainValidator
 
 from medpriv.models.weights import tensors_sha256
-from medpriv.privacy.statement import SiteStatement
+from medpriv.privacy.site_statement import SiteStatement
 from medpriv.protocol.wire import Message, pack
 from medpriv.rounds.method import Method, find_method, methods
 from medpriv.rounds.plan import Request, Stage

@@ -15,7 +15,8 @@ from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Floats, PurePlan, Sampler
 from medpriv.privacy.mechanism import Bound, Shape, noisy_sum
 from medpriv.privacy.randomness import Randomness
-from medpriv.privacy.statement import Purpose, Statement
+from medpriv.privacy.records import Purpose
+from medpriv.privacy.statement import Statement
 from medpriv.sampling.importance import keep_chances, plan_sampling
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Count, Positive, Spec

@@ -11,7 +11,8 @@ from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.attacker import best_chances
 from medpriv.privacy.budget import FixedPlan, RenyiFilter
 from medpriv.privacy.events import Event, PureEvent
-from medpriv.privacy.statement import SiteStatement, Statement
+from medpriv.privacy.site_statement import SiteStatement
+from medpriv.privacy.statement import Statement
 from medpriv.report.wording import percent
 from tests.helpers import ROOT
 

@@ -8,7 +8,8 @@ from dataclasses import FrozenInstanceError, fields, replace
 import pytest
 
 from medpriv.privacy.account import Account, LedgerBinding
-from medpriv.privacy.statement import SiteStatement, Statement
+from medpriv.privacy.site_statement import SiteStatement
+from medpriv.privacy.statement import Statement
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures/format1"

@@ -9,7 +9,8 @@ from scipy import stats
 
 from medpriv import __version__
 from medpriv.privacy.events import Event
-from medpriv.privacy.statement import SiteStatement, Statement
+from medpriv.privacy.site_statement import SiteStatement
+from medpriv.privacy.statement import Statement
 from medpriv.report.page import render_report
 from medpriv.report.wording import percent
 from medpriv.rounds.method import find_method

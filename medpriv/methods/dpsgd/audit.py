@@ -15,7 +15,7 @@ from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
 from medpriv.models.training import fit
 from medpriv.planning.method import Forecast
 from medpriv.privacy.register import Register
-from medpriv.privacy.statement import SiteStatement
+from medpriv.privacy.site_statement import SiteStatement
 
 _CROPS, _STRENGTH = 4, 1000
 

@@ -7,7 +7,7 @@ from typing import Any
 from medpriv.dpsgd.schedules import Schedule, make_schedule
 from medpriv.planning.method import Forecast, Noise
 from medpriv.privacy.budget import Budget, FixedPlan
-from medpriv.privacy.tables import Position
+from medpriv.privacy.records import Position
 
 
 class DpsgdForecast(Forecast):

@@ -27,7 +27,8 @@ from medpriv.models.training import fit, training_module
 from medpriv.privacy.account import Account
 from medpriv.privacy.mechanism import Bound, Gaussian, noisy_sum
 from medpriv.privacy.randomness import Randomness
-from medpriv.privacy.statement import Purpose, SiteStatement
+from medpriv.privacy.records import Purpose
+from medpriv.privacy.site_statement import SiteStatement
 from medpriv.rounds.choosing import CLAMP, is_better
 from medpriv.rounds.messages import Tensors
 from medpriv.rounds.plan import Stage
