@@ -16,7 +16,7 @@ from medpriv.coordinator.settings import Recipe
 from medpriv.features.backbone import Backbone, load_backbone
 from medpriv.features.directions import kept_share, towards_prior
 from medpriv.features.settings import BackboneSpec, FeatureSpec
-from medpriv.features.tokens import Features, Reader
+from medpriv.features.tokens import TOO_LITTLE_TISSUE, Features, Reader
 from medpriv.models.model import WHITENING_FILE, HeadModel
 from medpriv.models.network import build_network
 from medpriv.models.networks.head import point
@@ -66,6 +66,18 @@ class HeadMaker(ModelMaker):
     def components(self) -> int:
         recipe, classes = self.study.recipe, len(self.study.task.classes)
         return affordable_components(recipe, self.study.sizes, classes, self._most_components)
+
+    def require_enough_tissue(self, components: int) -> None:
+        """Refuse public scans that cannot be whitened, without running the backbone."""
+        reader, count = self.reader, 0
+        for public in self.study.scans:
+            image = public.scan.image()
+            count += (
+                reader.frame(image, public.scan.spacing).tissue(image, reader.backbone.cells).sum()
+            )
+            if count > components:
+                return
+        raise MedprivError(TOO_LITTLE_TISSUE)
 
     @cached_property
     def features(self) -> Features:

@@ -14,8 +14,11 @@ from medpriv.features.settings import FeatureSpec
 from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network, freeze
 from medpriv.models.painting import Painter
+from medpriv.models.patches import Batch
 from medpriv.models.settings import NetworkSpec, TrainingSpec
 from medpriv.models.training import train_network
+from medpriv.models.warping import vary_strongly
+from medpriv.support.devices import has_quick_bfloat16, pick_device
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Spec, digest
 from medpriv.volumes.store import StoredScan
@@ -152,9 +155,30 @@ class ModelMaker:
         if not scans:
             return model
         painter = self.painter.taught_by(scans) if self.painter else None
-        train = self._trainer(stage, self.checkpoint(*inputs))
-        train(model.network, [*scans, *self.study.labelled], training, augment=painter)
+        scans, patch = [*scans, *self.study.labelled], self.network.patch
+        self.teach(model.network, scans, training, patch, stage, *inputs, painter=painter)
         return model
+
+    def teach(
+        self,
+        student: torch.nn.Module,
+        scans: Sequence[StoredScan],
+        training: TrainingSpec,
+        patch: tuple[int, ...],
+        stage: str,
+        *inputs: str,
+        painter: Painter | None = None,
+    ) -> None:
+        """Train any student on a few labelled public scans, under strong variations."""
+
+        def vary(batch: Batch, rng: np.random.Generator) -> Batch:
+            return vary_strongly(painter(batch, rng) if painter else batch, rng)
+
+        recipe = self.study.recipe
+        is_quicker = has_quick_bfloat16() and pick_device(recipe.accelerator).type == "cpu"
+        train = self._trainer(stage, self.checkpoint(*inputs))
+        precision = "bf16-mixed" if is_quicker else recipe.precision
+        train(student, scans, training, augment=vary, patch=patch, precision=precision)
 
     def checkpoint(self, *inputs: str) -> Path:
         """Name a checkpoint by all that went into it, so that no other training resumes it."""

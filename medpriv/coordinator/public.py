@@ -1,14 +1,14 @@
 """All that a coordinator is told. None of it is about a protected patient."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from medpriv.coordinator.settings import Recipe
+from medpriv.coordinator.settings import ModelConfig, Recipe
 from medpriv.coordinator.starting import StartingWeights, stated_beside
 from medpriv.features.backbone import load_backbone
 from medpriv.privacy.account import LedgerBinding
@@ -72,6 +72,12 @@ class PublicStudy:
     public_masks: Sequence[Path | None] = ()
     #: In a later vote, what the study started from.
     study_origins: tuple[Origin, ...] | None = None
+
+    def with_model(self, model: ModelConfig) -> "PublicStudy":
+        """Return the study with other settings for its model. No scan is prepared again."""
+        changed = replace(self, recipe=replace(self.recipe, model=model))
+        vars(changed).update(scans=self.scans, labelled=self.labelled)
+        return changed
 
     @cached_property
     def starts(self) -> dict[str, StartingWeights]:

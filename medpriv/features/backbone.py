@@ -1,5 +1,6 @@
 """A frozen, pretrained vision transformer that describes each small square of a slice."""
 
+import copy
 import hashlib
 import shutil
 from collections.abc import Iterable
@@ -59,17 +60,22 @@ class Backbone:
 
     @torch.no_grad()
     def tokens(self, pictures: torch.Tensor) -> torch.Tensor:
-        """Map (n, SIZE, SIZE) greys between 0 and 1 to (n, cells, cells, width) tokens.
+        """Map (n, side, side) greys between 0 and 1 to (n, cells, cells, width) tokens.
 
         A token joins four evenly spaced layers: early ones know texture, and late ones meaning.
         """
-        depth, cells = self.network.config.num_hidden_layers, self.cells
+        config, is_quick = (
+            self.network.config,
+            self.in_bfloat16 and self.network.device.type == "cpu",
+        )
+        depth, cells = config.num_hidden_layers, pictures.shape[-1] // config.patch_size
+        network = self._in_bfloat16 if is_quick else self.network
         layers = [round(depth * (n + 1) / _LAYERS) for n in range(_LAYERS)]
         tokens = torch.empty(len(pictures), cells, cells, self.width, dtype=torch.float16)
         for start in range(0, len(pictures), _PICTURES_A_PASS):
             batch = (pictures[start : start + _PICTURES_A_PASS, None] - _MEAN) / _DEVIATION
-            with torch.autocast("cpu", enabled=self.in_bfloat16):
-                states = self.network(batch.to(self.network.device), output_hidden_states=True)
+            with torch.autocast("cpu", enabled=is_quick):
+                states = network(batch.to(self.network.device), output_hidden_states=True)
             # Any tokens that describe the whole picture come first.
             squares = (states.hidden_states[layer][:, -(cells**2) :] for layer in layers)
             joined = torch.cat([functional.layer_norm(s, s.shape[-1:]) for s in squares], -1)
@@ -78,15 +84,23 @@ class Backbone:
 
     def on(self, accelerator: str) -> "Backbone":
         """Return the backbone as a study uses it: on this device, and as fast as it can be."""
-        from medpriv.support.devices import pick_device  # Exports run without Lightning.
+        from medpriv.support import devices  # Exports run without Lightning.
 
-        self.network.to(pick_device(accelerator))
-        return self._fastest
+        self.network.to(devices.pick_device(accelerator))
+        return self._fastest if devices.has_quick_bfloat16() else self
 
     @cached_property
     def _fastest(self) -> "Backbone":
-        # Twice as fast on a processor that has bfloat16, and far slower on one that has not.
-        return replace(self, in_bfloat16=True) if torch.cpu._is_avx512_bf16_supported() else self
+        return replace(self, in_bfloat16=True)
+
+    @cached_property
+    def _in_bfloat16(self) -> Any:
+        network = copy.deepcopy(self.network)
+        network.set_attn_implementation("eager")  # The fused kind is slow in bfloat16 on a CPU.
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.bfloat16()
+        return network
 
     def save(self, folder: Path) -> None:
         """Write a folder that ``load_backbone`` and the transformers library can both read."""

@@ -73,10 +73,10 @@ class Frame:
         return lower.lerp_(upper, places.frac().float()[:, None, None]).movedim(1, 3)
 
 
-def pictures(slices: torch.Tensor) -> torch.Tensor:
+def pictures(slices: torch.Tensor, side: int = SIZE) -> torch.Tensor:
     """Turn (n, x, y) slices into upright greys: air is black, and typical tissue is mid-grey."""
     greys = ((slices - BACKGROUND) / (-2 * BACKGROUND)).clamp(0, 1).transpose(1, 2).flip(1)
-    return functional.interpolate(greys[:, None], SIZE, mode="bilinear", antialias=True)[:, 0]
+    return functional.interpolate(greys[:, None], side, mode="bilinear", antialias=True)[:, 0]
 
 
 def as_in_scan(tokens: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ in every direction, so a token's score along a unit direction says how unusual i
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save
 from torch.nn import functional
 
-from medpriv.features.backbone import Backbone
+from medpriv.features.backbone import SIZE, Backbone
 from medpriv.features.frames import Frame, as_in_scan, pictures
 from medpriv.features.settings import FeatureSpec
 from medpriv.support.errors import MedprivError
@@ -25,6 +25,7 @@ from medpriv.volumes.scans import IGNORED, Task
 from medpriv.volumes.store import PreparedScan, StoredScan
 
 _LEAST_VARIANCE = 1e-4  # Of the largest. A flatter direction would magnify round-off.
+TOO_LITTLE_TISSUE = "The public scans hold too little tissue. Add more of them."
 _RING_WEIGHT = 0.3
 _LESION_SHARE = 0.4  # A token with more of a lesion than this is labelled as one.
 
@@ -36,6 +37,8 @@ class Reader:
     backbone: Backbone
     channels: Sequence[int]
     slice_mm: float
+    #: Of the pictures, in pixels.
+    side: int = SIZE
 
     @property
     def width(self) -> int:
@@ -46,24 +49,36 @@ class Reader:
 
     def tokens(self, slices: torch.Tensor) -> torch.Tensor:
         """Map (channels, n, x, y) slices to (n, x, y, width) tokens."""
-        each = [self.backbone.tokens(pictures(slices[channel])) for channel in self.channels]
+        each = [
+            self.backbone.tokens(pictures(slices[channel], self.side)) for channel in self.channels
+        ]
         return as_in_scan(torch.cat(each, -1))
 
     def whitening(
         self, scans: Sequence[StoredScan], components: int, progress: Progress
     ) -> dict[str, torch.Tensor]:
         """Return the mean of these scans' tissue tokens, and their main directions, scaled."""
+
+        def tissue() -> Iterator[torch.Tensor]:
+            for done, scan in enumerate(scans, 1):
+                frame = self.frame(image := scan.image(), scan.spacing)
+                tokens = self.tokens(frame.cut(image, BACKGROUND))
+                yield tokens[frame.tissue(image, self.backbone.cells)]
+                progress("Public scans through the backbone", done, len(scans))
+
+        return self.whitening_of(tissue(), components)
+
+    def whitening_of(
+        self, tokens: Iterable[torch.Tensor], components: int
+    ) -> dict[str, torch.Tensor]:
         count, total = 0, torch.zeros(self.width, dtype=torch.float64)
         products = torch.zeros(self.width, self.width, dtype=torch.float64)
-        for done, scan in enumerate(scans, 1):
-            frame = self.frame(image := scan.image(), scan.spacing)
-            tokens = self.tokens(frame.cut(image, BACKGROUND))
-            rows = tokens[frame.tissue(image, self.backbone.cells)].float()
+        for each in tokens:
+            rows = each.flatten(0, -2).float()
             count, total = count + len(rows), total + rows.sum(0)
             products += rows.T @ rows
-            progress("Public scans through the backbone", done, len(scans))
         if count <= components:
-            raise MedprivError("The public scans hold too little tissue. Add more of them.")
+            raise MedprivError(TOO_LITTLE_TISSUE)
         mean = total / count
         variances, axes = torch.linalg.eigh(products / count - mean.outer(mean))
         deviations = variances.clamp(min=_LEAST_VARIANCE * variances[-1]).sqrt()
@@ -121,16 +136,9 @@ class Features:
         if not (shown := masks.amax((0, 2, 3)) > 0).any():  # Only these need the backbone.
             return torch.zeros(len(masks), self.spec.components)
         shares = functional.adaptive_avg_pool2d(masks[:, shown], self.reader.backbone.cells)
-        inside = shares**2  # A token that is only partly lesion says little about one.
-        around = (
-            functional.max_pool2d((shares > 0.1).float(), 3, 1, 1)
-            * (shares < 0.5)
-            * (1 - shares) ** 2
-        )
         if ignored is not None:
-            around *= 1 - functional.adaptive_avg_pool2d(ignored[:, shown], shares.shape[2])
-        sizes, ring = (weights.sum((1, 2, 3), keepdim=True) for weights in (inside, around))
-        weights = inside - _RING_WEIGHT * around * sizes / ring.clamp(min=1)
+            ignored = functional.adaptive_avg_pool2d(ignored[:, shown], shares.shape[2])
+        weights = contrast_weights(shares, ignored)
         return torch.einsum("cnxy,nxyk->ck", weights, self.tokens(slices[:, shown]))
 
     def stored(self, scan: PreparedScan, task: Task, folder: Path) -> StoredScan:
@@ -154,3 +162,12 @@ class Features:
         frame = self.reader.frame(scan.image, scan.spacing)
         ignored = None if task.ignore is None else frame.cut((scan.mask == IGNORED)[None].float())
         return frame.cut(scan.image, BACKGROUND), frame.cut(one_hot(scan.mask, task)), ignored
+
+
+def contrast_weights(shares: torch.Tensor, ignored: torch.Tensor | None) -> torch.Tensor:
+    """Weigh tokens for a vote, given each class's (classes, n, x, y) shares of them."""
+    inside = shares**2  # A token that is only partly lesion says little about one.
+    near = functional.max_pool2d((shares > 0.1).float(), 3, 1, 1)
+    around = near * (shares < 0.5) * (1 - shares) ** 2 * (1 if ignored is None else 1 - ignored)
+    sizes, ring = (weights.sum((1, 2, 3), keepdim=True) for weights in (inside, around))
+    return inside - _RING_WEIGHT * around * sizes / ring.clamp(min=1)

@@ -63,7 +63,7 @@ def slide(
     overlap: float = OVERLAP,
 ) -> torch.Tensor:
     """Blend the probabilities that ``predictor`` gives for batches of overlapping windows."""
-    on_slices, box = len(patch) == 2, (slice(None), *_tissue_box(image, (*patch, 1)[:3]))
+    on_slices, box = len(patch) == 2, (slice(None), *tissue_box(image, (*patch, 1)[:3]))
     inside = sliding_window_inference(
         image[box].permute(3, 0, 1, 2) if on_slices else image[box][None],
         patch,
@@ -86,7 +86,7 @@ def windows_a_pass(patch: tuple[int, ...]) -> int:
     return max(1, _VOXELS_PER_BATCH // math.prod(patch))
 
 
-def _tissue_box(image: torch.Tensor, least: tuple[int, ...]) -> Iterator[slice]:
+def tissue_box(image: torch.Tensor, least: tuple[int, ...]) -> Iterator[slice]:
     """Leave out the air around the head, but keep at least one window's length."""
     tissue: Array = reduce(np.logical_or, (channel > AIR_LEVEL for channel in image.numpy()))
     for axis, (length, window) in enumerate(zip(tissue.shape, least, strict=True)):

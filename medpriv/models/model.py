@@ -17,11 +17,14 @@ from safetensors.torch import load_file, save
 from medpriv.features.backbone import load_backbone
 from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
+from medpriv.models.cascade import redrawing
+from medpriv.models.cascade.layers import Layers, Parts
+from medpriv.models.cascade.linear import Description
 from medpriv.models.inference import largest_component, predict
 from medpriv.models.network import build_network, kind_of
 from medpriv.models.networks.head import directions_of
 from medpriv.models.outlines import lesion_maps
-from medpriv.models.settings import NetworkSpec, OutlineSpec
+from medpriv.models.settings import CascadeSpec, NetworkSpec, OutlineSpec
 from medpriv.models.snapping import snap_to_scan
 from medpriv.models.weights import load_weights, save_weights, tensors_sha256
 from medpriv.privacy.provenance import Provenance
@@ -35,8 +38,8 @@ from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.preparing import BACKGROUND, one_hot, prepare_image, restore_mask
 from medpriv.volumes.scans import Task, blank_channels, read_image
 
-#: Format 1 has no snapping, backbones, regions or other networks than the U-Net.
-FORMAT = 2
+#: Format 1 has no snapping, backbones, regions or other networks than the U-Net, and 2 no cascade.
+FORMAT = 3
 WHITENING_FILE = "whitening.safetensors"
 Spacing = tuple[float, ...]
 _MILLIMETRE = (1.0, 1.0, 1.0)
@@ -54,6 +57,8 @@ class ModelSpec(Spec):
     #: For a head on a backbone.
     features: FeatureSpec | None = None
     outline: OutlineSpec | None = None
+    #: If set, the head only finds a structure, and further layers redraw it.
+    cascade: CascadeSpec | None = None
 
 
 class Segmenter(ABC):
@@ -159,7 +164,10 @@ class Model(Segmenter):
 
 
 class HeadModel(Model):
-    """A linear head on a frozen backbone. Its folder holds the backbone too."""
+    """A linear head on a frozen backbone, alone or as a cascade's finder.
+
+    Its folder holds the backbone too.
+    """
 
     features: Features
 
@@ -167,14 +175,52 @@ class HeadModel(Model):
         super().__init__(spec, network)
         self.features = features
 
-    def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
+    @property
+    def head(self) -> torch.nn.Module:
+        return self.layers.finder if self.spec.cascade else self.network
+
+    @property
+    def layers(self) -> Layers:
+        assert isinstance(self.network, Layers)
+        return self.network
+
+    @property
+    def parts(self) -> Parts:
+        return self.layers.parts(self.features.reader)
+
+    def scores(
+        self, image: torch.Tensor, spacing: Spacing, tokens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Return the head's (classes, x, y, z) scores. The scan's ``tokens`` may be known."""
         frame = self.features.reader.frame(image, spacing)
-        tokens = self.features.tokens(frame.cut(image, BACKGROUND))
-        scores = frame.spread(
-            (tokens @ directions_of(self.network, self.spec.task).T).movedim(3, 0)
+        if tokens is None:
+            tokens = self.features.tokens(frame.cut(image, BACKGROUND))
+        return frame.spread((tokens @ directions_of(self.head, self.spec.task).T).movedim(3, 0))
+
+    def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
+        parts = self.parts if self.spec.cascade else None
+        return outlined(self.spec, image, spacing, self.scores(image, spacing), parts)
+
+    def find(self, image: torch.Tensor, spacing: Spacing, tokens: torch.Tensor) -> redrawing.Found:
+        return _find(self.spec, image, spacing, self.scores(image, spacing, tokens))
+
+    def look(self, found: redrawing.Found) -> list[redrawing.View]:
+        return redrawing.look(found, self.layers.spec.window, self.spec.task, self.parts.tokens)
+
+    def describe(self, view: redrawing.View) -> Description:
+        """Return what a cascade's last head is told of a view."""
+        return redrawing.described(
+            view, self.parts, self.layers.spec.window.is_flat, self.spec.task
         )
-        outline = self.spec.outline or OutlineSpec()
-        return lesion_maps(scores, outline, self.spec.task, single=self.spec.largest_component)
+
+    def viewing_digest(self) -> str:
+        """Identify all that a cascade's views depend on."""
+        tensors, window = self.head.state_dict(), None
+        if self.spec.cascade:
+            window = self.spec.cascade.window.digest()
+            tensors |= self.layers.zoom(self.features.reader).whitening
+        spec = self.spec.model_copy(update={"cascade": None})
+        return digest([spec.digest(), window, tensors_sha256(tensors)])
 
     def to(self, device: torch.device | str) -> None:
         self.features.reader.backbone.network.to(device)
@@ -224,6 +270,40 @@ class AveragedModel(Segmenter):
         self._describe(folder, statement, members=dict(zip(self.names, self.weights, strict=True)))
 
 
+def outlined(
+    spec: ModelSpec,
+    image: torch.Tensor,
+    spacing: Spacing,
+    scores: torch.Tensor,
+    parts: Parts | None,
+) -> torch.Tensor:
+    """Turn a head's scores into class probabilities. A cascade needs its ``parts`` for that."""
+    if not (spec.cascade and parts):
+        return lesion_maps(
+            scores, spec.outline or OutlineSpec(), spec.task, single=spec.largest_component
+        )
+    found, window = _find(spec, image, spacing, scores), spec.cascade.window
+    views = redrawing.look(found, window, spec.task, parts.tokens)
+    return redrawing.redraw(found.labels, views, parts, window.is_flat, spec.task)
+
+
+def _find(
+    spec: ModelSpec, image: torch.Tensor, spacing: Spacing, scores: torch.Tensor
+) -> redrawing.Found:
+    outline = spec.outline or OutlineSpec()
+    return redrawing.find(image, spacing, scores, outline, spec.task, single=spec.largest_component)
+
+
+def new_network(spec: ModelSpec, features: Features | None = None) -> torch.nn.Module:
+    """Build a model's network, without its weights."""
+    network = build_network(spec.network, spec.task)
+    if not spec.cascade:
+        return network
+    if not features or features.reader.width != spec.cascade.token_width:
+        raise MedprivError("its cascade does not fit its backbone")
+    return Layers(network, spec.cascade, spec.task)
+
+
 def scan_warnings(values: Array, grid: Grid, sources: Sequence[Source]) -> list[str]:
     """Say how a scan was read, and what in it may mislead a model."""
     return [*grid.notes, *blank_channels(values, sources), *air_warnings(values, sources)]
@@ -268,16 +348,16 @@ def load_model(folder: Path) -> Segmenter:
     # Building the network that a damaged model.json describes could take all the memory.
     if not weights.is_file() or weights.stat().st_size < spec.network.fewest_weights:
         raise MedprivError(f"{weights}: the weights are missing, damaged or another network's.")
-    network = build_network(spec.network, spec.task)
-    load_weights(network, weights)
-    if not spec.features:
-        return Model(spec, network)
+    features = None
     try:
-        if not (folder / "backbone").is_dir():  # It would be taken for a name to download.
-            raise MedprivError("its backbone is missing")
-        backbone = load_backbone(str(folder / "backbone"))
-        spec.features.require_channels(len(spec.task.channels))
-        features = Features.checked(spec.features, backbone, load_file(folder / WHITENING_FILE))
+        if spec.features:
+            if not (folder / "backbone").is_dir():  # It would be taken for a name to download.
+                raise MedprivError("its backbone is missing")
+            backbone = load_backbone(str(folder / "backbone"))
+            spec.features.require_channels(len(spec.task.channels))
+            features = Features.checked(spec.features, backbone, load_file(folder / WHITENING_FILE))
+        network = new_network(spec, features)
     except (OSError, SafetensorError, MedprivError) as error:
         raise MedprivError(f"{folder}: {error}. Copy the whole model folder again.") from error
-    return HeadModel(spec, network, features)
+    load_weights(network, weights)
+    return HeadModel(spec, network, features) if features else Model(spec, network)

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, m
 
 from medpriv.models import networks
 from medpriv.support.limits import MOST_STEPS, require_within
-from medpriv.support.spec import Count, Positive, Share, Spec, within
+from medpriv.support.spec import Count, Millimetres, Positive, Share, Spec, within
 
 _KINDS = tuple(module.name for module in iter_modules(networks.__path__))
 _Length = Annotated[Count, within(2**14)]
@@ -150,3 +150,56 @@ class OutlineSpec(Spec):
     least_score: NonNegativeFloat = 3.4
     #: Nor one whose peak is a smaller share of the highest.
     rival_share: Share = 0.7
+
+
+#: The most voxels of a window of thin slices, and the most of one of thick slices along each axis.
+MOST_WINDOW_VOXELS, MOST_FLAT_WINDOW = 80_000, (96, 96, 32)
+#: A window's sides are multiples of this, so that a student can halve them three times.
+WINDOW_STEP = 8
+
+
+class WindowSpec(Spec):
+    """Where a cascade looks closely, and how finely."""
+
+    #: Along each axis. Without one, a window spans all the tissue.
+    size_mm: tuple[Millimetres | None, Millimetres | None, Millimetres | None]
+    #: In voxels. If the slices are thick, the last is only their most.
+    shape: tuple[Count, Count, Count]
+    is_flat: bool
+
+    @model_validator(mode="after")
+    def _is_small(self) -> Self:
+        """A site agrees to a cascade's cost before the window is known."""
+        halved = self.patch
+        if any(side % WINDOW_STEP or side == WINDOW_STEP for side in halved):
+            raise ValueError(f"a window's sides must be two or more times {WINDOW_STEP}")
+        if self.is_flat and any(map(int.__gt__, self.shape, MOST_FLAT_WINDOW)):
+            raise ValueError("the window is too large")
+        if not self.is_flat:
+            require_within("the window's voxels", math.prod(self.shape), MOST_WINDOW_VOXELS)
+        return self
+
+    @property
+    def patch(self) -> tuple[int, ...]:
+        """What a student sees at once."""
+        return self.shape[:2] if self.is_flat else self.shape
+
+    @property
+    def cells(self) -> int:
+        """The number of tokens along each side."""
+        return min(max(round(math.sqrt(self.shape[0] * self.shape[1]) / 7), 8), 14)
+
+    def shown(self, depth: int) -> list[int]:
+        """Return which of a window's slices the backbone sees."""
+        count = min(depth, 16 if self.is_flat else round(depth / 3))
+        return [int((at + 0.5) * depth / count) for at in range(count)]
+
+
+class CascadeSpec(Spec):
+    """What a cascade has beyond its finder."""
+
+    window: WindowSpec
+    #: The length of a token before it is whitened.
+    token_width: Annotated[Count, within(2**17)]
+    #: Whether it has a student and a correction after its outline.
+    is_corrected: bool = False

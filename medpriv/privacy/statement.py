@@ -79,6 +79,9 @@ class Statement:
     run_budget: tuple[float, float] | None = None
     #: Whether what the patients gave stood out from the noise, if the method can tell.
     taught: bool | None = None
+    #: Each stage's share of this run's budget, and which of the models was chosen.
+    stages: Mapping[str, float] | None = None
+    chosen: str | None = None
     #: For the report: how the release was made, and what each site sent.
     how: str = ""
     sent: tuple[str, ...] = ()
@@ -215,6 +218,8 @@ class Statement:
             "study": self.study,
             "includes": self.provenance.includes or None,
             "taught": self.taught,
+            "stages": self.stages,
+            "chosen": self.chosen,
             "method": self.method,
             "control": self.control if self.method else None,
             "one_machine": self.one_machine,

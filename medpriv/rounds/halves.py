@@ -86,6 +86,8 @@ class NoisySum:
     count: float
     #: Only under ``trust: site``.
     by_site: Mapping[str, "NoisySum"] = field(default_factory=dict)
+    #: What was sent with the round.
+    sent: Tensors = field(default_factory=dict)
 
     @property
     def mean(self) -> torch.Tensor:

@@ -86,7 +86,7 @@ class Loop:
             )
             holders = {*(sums := self._gather(question, round_))}
             if total := self._open(round_, sums):
-                state = self.half.update(stage, step, state, total)
+                state = self.half.update(stage, step, state, replace(total, sent=sent))
             elif len(plan.rounds) == 1:
                 raise MedprivError("A site has paid for its answer, but has lost it.")
             self.progress("Rounds", number, len(plan.rounds))

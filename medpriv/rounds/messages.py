@@ -158,7 +158,10 @@ def take(
 
 
 def weights_for(network: torch.nn.Module, tensors: Tensors) -> Tensors:
-    return {name: take(tensors, name, own.shape) for name, own in network.state_dict().items()}
+    return {
+        name: take(tensors, name, own.shape, own.dtype)
+        for name, own in network.state_dict().items()
+    }
 
 
 def prefixed(**groups: Tensors) -> Tensors:

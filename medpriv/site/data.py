@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
-from medpriv.features.backbone import find_backbone
+from medpriv.features.backbone import Backbone, find_backbone
 from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
 from medpriv.rounds.messages import Tensors
@@ -47,8 +47,14 @@ class SiteData:
     progress: Progress = no_progress
 
     def features(self, spec: FeatureSpec, tensors: Tensors) -> Features:
-        backbone = find_backbone(self.backbones, spec.backbone_sha256).on(self.accelerator)
-        return Features.checked(spec, backbone, tensors)
+        return Features.checked(spec, self.backbone(spec.backbone_sha256), tensors)
+
+    def backbone(self, sha256: str) -> Backbone:
+        return find_backbone(self.backbones, sha256).on(self.accelerator)
+
+    def patient_cache(self, cache: Path, patient: str) -> Path:
+        """Return the folder for all that is kept of one patient during a plan."""
+        return cache / digest(patient.casefold())[:16]
 
     def counting(
         self, items: Iterable[_Item], total: int, what: str = "Patients"
@@ -64,7 +70,7 @@ class SiteData:
         stored = {}
         for name, cases in self.counting(self.patients.items(), len(self.patients)):
             content = digest([what, [case.fingerprint() for case in cases]])[:16]
-            folder = cache / digest(name.casefold())[:16] / content
+            folder = self.patient_cache(cache, name) / content
             if not (index := folder / "scans.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 scans = [scan for case in cases for scan in make(case, folder)]

@@ -6,9 +6,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, create_model, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from medpriv.coordinator import settings as coordinator
+from medpriv.features.settings import BackboneSpec
 from medpriv.models.settings import Accelerator, AugmentSpec, Precision
 from medpriv.privacy.records import Cap
 from medpriv.privacy.statement import Trust
@@ -184,7 +192,7 @@ class StudyConfig(Spec):
     privacy: PrivacyConfig = PrivacyConfig()
     styles: Count | None = Field(None, ge=2, le=1000)
     painting: coordinator.PaintingConfig | None = None
-    model: coordinator.ModelConfig = coordinator.ModelConfig()
+    model: coordinator.ModelConfig = Field(coordinator.ModelConfig(), validate_default=True)
     runtime: RuntimeConfig = RuntimeConfig()
     validation: coordinator.ValidationConfig = coordinator.ValidationConfig()
     study: coordinator.About = coordinator.About()
@@ -218,6 +226,14 @@ class StudyConfig(Spec):
             **{each.name: settings[each.name] for each in fields(coordinator.Recipe)}
         )
 
+    @field_validator("model")
+    @classmethod
+    def _has_its_backbone(cls, model: coordinator.ModelConfig, info: ValidationInfo) -> Any:
+        method = methods().get(info.data.get("method", ""))
+        if method and method.needs_backbone and not model.backbone:
+            return model.model_copy(update={"backbone": BackboneSpec()})
+        return model
+
     @model_validator(mode="after")
     def _settings_fit_the_method(self) -> Self:
         method, trust = self.record, self.privacy.trust
@@ -225,8 +241,6 @@ class StudyConfig(Spec):
             raise ValueError(f"method: {method.name} cannot have trust: {trust}, as {reason}")
         if (method.split == "validation") != bool(self.validation.models):
             raise ValueError("method: validation and validation.models go together")
-        if method.needs_backbone and not self.model.backbone:
-            raise ValueError(f"method: {method.name} needs a model.backbone")
         if self.control and not (method.is_private and method.split == "train"):
             raise ValueError(f"control applies to private training, not to method: {self.method}")
         if self.runtime.devices > 1 and method.by_rounds:

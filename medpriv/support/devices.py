@@ -13,6 +13,11 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 _LIGHTNING_LOGS = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
 
 
+def has_quick_bfloat16() -> bool:
+    """It is twice as fast on a processor that has it, and far slower on one that has not."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def pick_device(accelerator: str = "auto", devices: int = 1) -> torch.device:
     """Return the device that Lightning would train on."""
     with quiet_lightning():

@@ -13,8 +13,7 @@ from pydantic import Field
 
 from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
-from medpriv.models.model import AveragedModel, HeadModel, Model, ModelSpec, Segmenter
-from medpriv.models.network import build_network
+from medpriv.models.model import AveragedModel, HeadModel, Model, ModelSpec, Segmenter, new_network
 from medpriv.models.settings import NetworkSpec, TrainingSpec
 from medpriv.rounds.messages import Tensors, below, weights_for
 from medpriv.rounds.plan import Request, Stage
@@ -91,11 +90,10 @@ class ValidationRequest(Request):
 
 
 def _member(member: Member, own: Tensors, find_features: FindFeatures) -> Model:
-    spec, network = member.spec, build_network(member.spec.network, member.spec.task)
-    network.load_state_dict(weights_for(network, own))
-    model = Model(spec, network)
-    if spec.features:
-        model = HeadModel(spec, network, find_features(spec.features, own))
+    spec = member.spec
+    features = spec.features and find_features(spec.features, own)
+    (network := new_network(spec, features)).load_state_dict(weights_for(network, own))
+    model = HeadModel(spec, network, features) if features else Model(spec, network)
     if model.digest() != member.sha256:
         raise MedprivError("its weights are not those of the model that it names")
     return model
