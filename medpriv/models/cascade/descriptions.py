@@ -3,10 +3,9 @@
 import math
 
 import torch
-from scipy import ndimage
 from torch.nn import functional
 
-from medpriv.models.cascade.windows import resampled
+from medpriv.models.cascade.separable import blurred, resampled
 
 #: How many maps describe each channel's neighbourhoods, each class's guide, and a position.
 LOCAL, GUIDED, POSITIONS = 11, 4, 63
@@ -16,13 +15,6 @@ _MOST_EVIDENCE = 3.0
 def standardised(image: torch.Tensor) -> torch.Tensor:
     deviation, mean = torch.std_mean(image, (1, 2, 3), keepdim=True, correction=0)
     return (image - mean) / deviation.clamp(min=1e-3)
-
-
-def blurred(maps: torch.Tensor, width: float, is_flat: bool) -> torch.Tensor:
-    widths = 0, width, width, 0 if is_flat else width
-    return torch.from_numpy(
-        ndimage.gaussian_filter(maps.numpy(), widths, mode="nearest", truncate=3)
-    )
 
 
 def neighbourhoods(image: torch.Tensor, is_flat: bool) -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from medpriv.models.cascade.windows import resampled
+from medpriv.models.cascade.separable import resampled
 from medpriv.models.inference import class_probabilities
 from medpriv.volumes.preparing import one_hot
 from medpriv.volumes.scans import IGNORED, Task

@@ -8,7 +8,8 @@ import torch
 from medpriv.models.cascade import descriptions, linear
 from medpriv.models.cascade.layers import CORRECTING_COMPONENTS, Parts
 from medpriv.models.cascade.linear import Description
-from medpriv.models.cascade.windows import Finding, Window, findings, resampled, windows_of
+from medpriv.models.cascade.separable import blurred, resampled
+from medpriv.models.cascade.windows import Finding, Window, findings, windows_of
 from medpriv.models.outlines import lesion_maps
 from medpriv.models.settings import OutlineSpec, WindowSpec
 from medpriv.models.snapping import snap_to_scan
@@ -72,7 +73,7 @@ def for_outline(view: View, is_flat: bool) -> Description:
     image, guide, tokens = view.image.float(), view.guide.float(), view.tokens.float()
     fine = [
         torch.ones_like(image[:1]),
-        2 * descriptions.blurred(guide, 0.6, is_flat) - 1,
+        2 * blurred(guide, 0.6, is_flat) - 1,
         (4 * view.heights.float() - 2).clamp(min=-2),
         descriptions.guided(guide, image, tokens, is_flat),
         descriptions.neighbourhoods(image, is_flat),

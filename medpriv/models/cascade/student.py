@@ -26,6 +26,8 @@ class Student(nn.Module):
         self.unet = DynUNet(*sizes, [3] * 4, [1, 2, 2, 2], [2] * 3, widths, norm_name="batch")
         bias = self.unet.get_parameter("output_block.conv.conv.bias")
         bias.data[-len(task.classes) :] = FOREGROUND_LOGIT
+        layout = torch.channels_last if window.is_flat else torch.channels_last_3d
+        self.unet.to(memory_format=layout)  # type: ignore[call-overload]
         self.uses_sigmoid = task.uses_sigmoid
         self.register_buffer("mean", torch.zeros(sum(widths[:-1])))
         self.register_buffer("matrix", torch.zeros(sum(widths[:-1]), COMPONENTS))

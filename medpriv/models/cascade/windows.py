@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 import torch
 from scipy import ndimage
-from torch.nn import functional
 
+from medpriv.models.cascade.separable import resampled
 from medpriv.models.inference import tissue_box
 from medpriv.models.settings import WindowSpec
 from medpriv.volumes.geometry import Array
-from medpriv.volumes.preparing import nearest_labels, one_hot, resize
+from medpriv.volumes.preparing import nearest_labels, one_hot
 from medpriv.volumes.scans import IGNORED, Task
 
 _MOST_WINDOWS = 4
@@ -91,11 +91,3 @@ def windows_of(
         if is_new and len(windows) < _MOST_WINDOWS:
             windows.append(Window.around(finding, tissue, spacing, spec))
     return windows
-
-
-def resampled(maps: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Interpolate (channels, x, y, z) maps. Averaging boxes would blur a small change unevenly."""
-    if list(maps.shape[1:]) == list(shape):
-        return maps
-    maps = resize(maps, [min(old, 2 * new) for old, new in zip(maps.shape[1:], shape, strict=True)])
-    return functional.interpolate(maps[None], tuple(shape), mode="trilinear")[0]
