@@ -20,6 +20,7 @@ from medpriv.study.config_file import load_config
 from medpriv.study.split import split_study
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import TINY_STUDY, believe_votes, own_home, train, write_backbone
+from tests.methods.cascade import brief  # noqa: F401
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

@@ -74,8 +74,12 @@ class PublicStudy:
     study_origins: tuple[Origin, ...] | None = None
 
     def with_model(self, model: ModelConfig) -> "PublicStudy":
-        """Return the study with other settings for its model. No scan is prepared again."""
-        changed = replace(self, recipe=replace(self.recipe, model=model))
+        """Return the study with other settings for its model. No scan is prepared again.
+
+        It has a folder of its own, so that nothing stored for other settings is taken for its.
+        """
+        folder = self.folder / model.digest()[:16]
+        changed = replace(self, recipe=replace(self.recipe, model=model), folder=folder)
         vars(changed).update(scans=self.scans, labelled=self.labelled)
         return changed
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import inspect
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from medpriv.support.errors import MedprivError
 #: The side of the pictures that a backbone is shown, in pixels.
 SIZE = 224
 _LAYERS, _PICTURES_A_PASS = 4, 8
+_ANY_SIZE = "interpolate_pos_encoding"
 # The colour statistics of ImageNet, which such models expect.
 _MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 _DEVIATION = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
@@ -70,12 +72,19 @@ class Backbone:
         )
         depth, cells = config.num_hidden_layers, pictures.shape[-1] // config.patch_size
         network = self._in_bfloat16 if is_quick else self.network
+        options = {"output_hidden_states": True}
+        # DINOv2 takes any size. A plain ViT must be told to.
+        if (
+            pictures.shape[-1] != SIZE
+            and _ANY_SIZE in inspect.signature(network.forward).parameters
+        ):
+            options[_ANY_SIZE] = True
         layers = [round(depth * (n + 1) / _LAYERS) for n in range(_LAYERS)]
         tokens = torch.empty(len(pictures), cells, cells, self.width, dtype=torch.float16)
         for start in range(0, len(pictures), _PICTURES_A_PASS):
             batch = (pictures[start : start + _PICTURES_A_PASS, None] - _MEAN) / _DEVIATION
             with torch.autocast("cpu", enabled=is_quick):
-                states = network(batch.to(self.network.device), output_hidden_states=True)
+                states = network(batch.to(self.network.device), **options)
             # Any tokens that describe the whole picture come first.
             squares = (states.hidden_states[layer][:, -(cells**2) :] for layer in layers)
             joined = torch.cat([functional.layer_norm(s, s.shape[-1:]) for s in squares], -1)

@@ -109,6 +109,8 @@ class SiteSizes(NamedTuple):
     backbone: Callable[[str], Backbone]
     workers: int = 1
     threads: int = 1
+    #: Whether to expect usual work, and not the most that a request could cause.
+    is_usual: bool = False
 
     def reading(self, task: Task, features: FeatureSpec | None, shown: float = 1) -> Cost:
         """Preparing every scan and storing it or, for a head, the tokens of some of its slices."""

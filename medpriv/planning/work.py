@@ -37,7 +37,7 @@ def needs_of(forecast: Forecast, sites: Collection[str], *, coordinating: bool =
     for patients in sizes.values():
         scans = replace(study.train, count=round(study.train.count * patients / study.patients))
         machine = Workers(study.workers).count, torch.get_num_threads()
-        site = SiteSizes(patients, scans, lambda _: study.hollow, *machine)
+        site = SiteSizes(patients, scans, lambda _: study.hollow, *machine, is_usual=True)
         total += _checking(study, scans) + cost_at_site(forecast.method, forecast.request, site)
         kept += _LEDGER_BYTES + forecast.kept_at_site(patients)
     if coordinating:

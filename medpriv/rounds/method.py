@@ -82,6 +82,8 @@ class Method:
     by_rounds: bool = True
     is_private: bool = True
     needs_backbone: bool = False
+    #: Its own defaults for settings below ``model``, by group.
+    model_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: Whether it needs public scans, to release a label for each.
     labels_public_scans: bool = False
     #: Whether it can cluster the sites' own results, where each site has one.

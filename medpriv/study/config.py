@@ -228,10 +228,15 @@ class StudyConfig(Spec):
 
     @field_validator("model")
     @classmethod
-    def _has_its_backbone(cls, model: coordinator.ModelConfig, info: ValidationInfo) -> Any:
-        method = methods().get(info.data.get("method", ""))
-        if method and method.needs_backbone and not model.backbone:
-            return model.model_copy(update={"backbone": BackboneSpec()})
+    def _has_its_methods_defaults(cls, model: coordinator.ModelConfig, info: ValidationInfo) -> Any:
+        if not (method := methods().get(info.data.get("method", ""))):
+            return model
+        if method.needs_backbone and not model.backbone:
+            model = model.model_copy(update={"backbone": BackboneSpec()})
+        for name, defaults in method.model_defaults.items():
+            group = getattr(model, name)
+            unset = {key: own for key, own in defaults.items() if key not in group.model_fields_set}
+            model = model.model_copy(update={name: group.model_copy(update=unset)})
         return model
 
     @model_validator(mode="after")

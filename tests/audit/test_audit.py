@@ -32,7 +32,7 @@ def no_backbone(monkeypatch):
 
 
 def verdict(method, canaries=200, **changes):
-    stock = "lgg_probe" if method in ("probe", "validation") else "lgg_pate"
+    stock = "lgg_probe" if method in ("cascade", "probe", "validation") else "lgg_pate"
     config = load_config(STOCK / f"{stock}.yaml", BRIEF | changes)
     return audit(config.model_copy(update={"method": method}), canaries)
 

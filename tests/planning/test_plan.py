@@ -36,7 +36,7 @@ def test_every_method_and_trust_is_forecast_without_scans(capsys, offline, tmp_p
     status, text = plan(capsys, *SITES, *SHAPE, *words(FULL_BATCHES))
     ratios = re.findall(r"^ +(\w+) +(\w+) +[\d.]+ +(\d+) ", text, re.M)
     ratios = {(method, trust): int(ratio) for method, trust, ratio in ratios}
-    assert status == 0 and len(ratios) == len(re.findall(r"\d GB +[\d.]+ [MG]B", text)) == 10
+    assert status == 0 and len(ratios) == len(re.findall(r"\d GB +[\d.]+ [MG]B", text)) == 13
     # 52 patients over a multiplier of 0.603, which two sites add or one aggregator.
     assert (ratios["probe", "site"], ratios["probe", "aggregator"]) == (61, 86)
     assert "Dice" not in text and "hopeless" not in text and not [*tmp_path.iterdir()]

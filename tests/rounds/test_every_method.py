@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from medpriv.methods.cascade.coordinator import Cascade
 from medpriv.rounds.method import methods
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.fixtures.write_released import seeded_noise
@@ -44,7 +45,14 @@ def contents(run):
 
 
 @pytest.mark.parametrize("trust", TRUSTS)
-@pytest.mark.parametrize("name", [name for name, own in methods().items() if own.by_rounds])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "cascade"))
+        for name, own in methods().items()
+        if own.by_rounds
+    ],
+)
 def test_both_ways_give_the_same_release(
     name, trust, config, cohorts, backbone, finished, apart, tmp_path, monkeypatch, capsys
 ):
@@ -52,6 +60,9 @@ def test_both_ways_give_the_same_release(
     settings = BRIEF | {"method": name, "privacy.trust": trust, "data.cases": cohorts[method.split]}
     if method.needs_backbone:
         settings["model.backbone.name"] = str(backbone)
+    if name == "cascade":  # Unless it believes these few patients, its later stages are idle.
+        monkeypatch.setattr(Cascade, "_is_taught", lambda _, state: "taught" in state)
+        monkeypatch.setattr(Cascade, "_choice", lambda *_: -1)
     if method.split == "validation":
         settings["validation.models"] = json.dumps([str(finished / "release/model")])
     if reason := method.refused_trusts.get(trust):

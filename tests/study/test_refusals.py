@@ -41,7 +41,6 @@ def refused(refused, config, tmp_path):
         ("--data.classes [a,a]", "data.classes"),
         ("--seed 2024-13-01", "--seed: "),
         ("--method guess", "guess.*pate"),
-        ("--method probe", "model.backbone"),
         ("--method dpsgd --privacy.trust secure_sum", "secure_sum"),
         ("--method nonprivate --control", "control"),
         ("--runtime.accelerator mps", "runtime.accelerator"),

@@ -16,5 +16,6 @@ METHOD = Method(
     "was added. Everything here was made from the noisy sums and the public scans.",
     sent="One sum of its patients' numbers in each round.",
     needs_backbone=True,
+    model_defaults={"backbone": {"components": 1024}, "outline": {"level": 0.5}},
     is_allowed_by_default=True,
 )

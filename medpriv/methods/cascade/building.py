@@ -19,7 +19,6 @@ from medpriv.volumes.store import StoredScan
 
 #: More public scans than this would add more time and memory than accuracy.
 MOST_SCANS = 128
-_LEVEL = 0.5
 #: A student's first and second lesson, on slices and on 3D windows.
 FLAT_LESSONS = TrainingSpec(steps=900, batch_size=8, learning_rate=0.006, mirror=False, jitter=0)
 DEEP_LESSONS = FLAT_LESSONS.model_copy(update={"steps": 600, "batch_size": 2})
@@ -43,7 +42,7 @@ class Builder:
     def with_window(self, finder: HeadModel, *, is_sometimes_absent: bool) -> HeadModel:
         """Set the finder's threshold, and add a window and an outline that copies the finder's."""
         task, usual = finder.spec.task, finder.spec.outline or OutlineSpec()
-        eager = usual.model_copy(update={"least_score": 0, "level": _LEVEL})
+        eager = usual.model_copy(update={"least_score": 0})
         peaks, false, spacings, tissues, extents = [], [], [], [], []
         for at in self._chosen:
             found = self._found(_changed(finder, outline=eager, largest_component=True), at)

@@ -94,13 +94,15 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
     def settings(self) -> dict[str, Any]:
         assert self.recipe.model.backbone
         noise, classes = self.recipe.noise_on_mean(self.study.sizes), len(self.study.task.classes)
+        most = min(self.recipe.model.backbone.components, self._backbone.width)
         return {
             "backbone_sha256": self._backbone.sha256,
             "slice_mm": self.recipe.model.backbone.slice_mm,
-            "components": sizing.components_for(noise, classes, self._backbone.width),
+            "components": sizing.components_for(noise, classes, most),
         }
 
     def stages(self) -> list[str]:
+        _ = self.maker.painter  # Its settings must be refused before the survey is paid for.
         HeadMaker(self.study).require_enough_tissue(self.request.components)
         return [
             f"{_WORDS[name]}: {rounds} round(s), for {share:.0%} of the budget"
@@ -109,9 +111,15 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
 
     def pins(self) -> dict[str, str]:
         scans = " ".join(public.identity.sha256 for public in self.study.scans)
-        return super().pins() | {
-            "the public scans or the model's settings": digest([scans, self.recipe.model.digest()])
-        }
+        return (
+            super().pins()
+            | self.maker.training_pin()
+            | {
+                "the public scans or the model's settings": digest(
+                    [scans, self.recipe.model.digest()]
+                )
+            }
+        )
 
     def begin(self, stage: Stage, state: Tensors) -> tuple[Tensors, Tensors]:
         if stage.name == SURVEY:
@@ -150,6 +158,8 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         if model.spec.cascade:
             choice = self._choice(state)
             model = building.candidates(model)[choice]
+        if (snap := self.recipe.model.snap) is not None:
+            model.spec = model.spec.model_copy(update={"snap": snap})
         stages = {name: share for name, (share, _) in SHARES.items()}
         stated = {"taught": self._is_taught(state), "stages": stages, "chosen": CANDIDATES[choice]}
         return Product(model, stated=stated)

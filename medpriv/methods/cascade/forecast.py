@@ -5,17 +5,13 @@ from typing import Any
 import torch
 
 from medpriv.methods.cascade import building, sizing
+from medpriv.methods.cascade.costs import STUDENT
 from medpriv.methods.cascade.request import CORRECT, CORRECT_AGAIN, OUTLINE, SHARES
 from medpriv.models import cost
-from medpriv.models.cascade.layers import correction_sizes, outline_sizes
+from medpriv.models.cascade.layers import COMPONENTS, correction_sizes, outline_sizes
 from medpriv.models.cost import Cost
-from medpriv.models.settings import MOST_FLAT_WINDOW, NetworkSpec
 from medpriv.planning.method import Forecast
 
-# As wide as a student.
-_STUDENT = NetworkSpec(
-    kind="dynunet", patch=MOST_FLAT_WINDOW[:2], channels=(16, 32, 64, 96), residual_units=0
-)
 _STUDENT_BYTES = 3.5e6
 
 
@@ -26,11 +22,11 @@ class CascadeForecast(Forecast):
         study, recipe = self.study, self.study.recipe
         assert recipe.model.backbone
         noise, classes = recipe.noise_on_mean(study.sites), len(study.task.classes)
-        components = sizing.components_for(noise, classes, study.hollow.width)
+        most = min(recipe.model.backbone.components, study.hollow.width)
         return {
             "backbone_sha256": "",
             "slice_mm": recipe.model.backbone.slice_mm,
-            "components": components,
+            "components": sizing.components_for(noise, classes, most),
         }
 
     @property
@@ -39,9 +35,7 @@ class CascadeForecast(Forecast):
 
     def at_coordinator(self) -> Cost:
         study = self.study
-        lessons = cost.training(
-            _STUDENT, building.FLAT_LESSONS, study.task, torch.get_num_threads()
-        )
+        lessons = cost.training(STUDENT, building.FLAT_LESSONS, study.task, torch.get_num_threads())
         scans = min(study.public.count, building.MOST_SCANS)
         return (
             lessons.times(2)
@@ -59,9 +53,10 @@ class CascadeForecast(Forecast):
             SHARES[OUTLINE][1] * outline
             + (SHARES[CORRECT][1] + SHARES[CORRECT_AGAIN][1]) * correction
         )
+        whitening = 4 * self.study.token_width * (5 * self.request.components + 4 * COMPONENTS)
         return (
             super().sent()
-            + 6 * self.study.whitening_bytes
+            + (whitening - self.study.whitening_bytes)
             + 3 * _STUDENT_BYTES
             + 4 * len(task.classes) * bases
         )

@@ -1,6 +1,6 @@
 """The first round: is the structure one piece, may it be absent, and which sequence shows it?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,29 +23,30 @@ def _weights(channels: int) -> tuple[float, float]:
     return (0.5, 0.5**0.5) if channels > 1 else (0.5**0.5, 0.0)
 
 
-def answer(scans: Sequence[PreparedScan], task: Task) -> torch.Tensor:
+def answer(scans: Iterable[PreparedScan], task: Task) -> torch.Tensor:
     """Return the shares of scans with several pieces and with none, and votes for sequences."""
-    shares, contrasts = torch.zeros(2), torch.zeros(len(task.classes), len(task.channels))
+    counts, contrasts = [], torch.zeros(len(task.classes), len(task.channels))
     for image, mask, _ in scans:
         assert mask is not None
-        pieces, count = ndimage.label(((mask > 0) & (mask != IGNORED)).numpy(), np.ones((3, 3, 3)))
+        known = mask != IGNORED
+        pieces, count = ndimage.label(((mask > 0) & known).numpy(), np.ones((3, 3, 3)))
         sizes = np.sort(np.bincount(pieces[pieces > 0]))
         is_several = count > 1 and sizes[-2] >= _LEAST_PIECE * sizes[-1]
-        shares += torch.tensor([float(is_several), count == 0]) / len(scans)
+        counts.append([float(is_several), float(count == 0 and known.any())])
         if len(task.channels) > 1:
-            contrasts += torch.stack([_contrast(image, own) for own in one_hot(mask, task)])
+            contrasts += torch.stack([_contrast(image, own, known) for own in one_hot(mask, task)])
     votes = functional.one_hot(contrasts.argmax(1), len(task.channels)) * contrasts.any(1, True)
-    share, vote = _weights(len(task.channels))
+    (share, vote), shares = _weights(len(task.channels)), torch.tensor(counts).mean(0)
     return torch.cat(
         [share * (2 * shares - 1), vote * functional.normalize(votes.sum(0).float(), dim=0)]
     )
 
 
-def _contrast(image: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def _contrast(image: torch.Tensor, mask: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
     """Return how far each sequence sets a class apart from what lies around it."""
     shown = mask.amax((0, 1)) > 0
     image, inside = image[..., shown], mask[..., shown].numpy() > 0
-    around = ndimage.maximum_filter(inside, (9, 9, 1)) & ~inside
+    around = ndimage.maximum_filter(inside, (9, 9, 1)) & ~inside & known[..., shown].numpy()
     if min(inside.sum(), around.sum()) < 2:
         return torch.zeros(len(image))
     (spread, mean), (other_spread, other) = (

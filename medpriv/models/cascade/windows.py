@@ -15,7 +15,7 @@ from medpriv.volumes.geometry import Array
 from medpriv.volumes.preparing import nearest_labels, one_hot
 from medpriv.volumes.scans import IGNORED, Task
 
-_MOST_WINDOWS = 4
+MOST_WINDOWS = 4
 _LEAST_MARGIN = 1.3  # A window grows to this many times a finding that is larger than usual.
 
 
@@ -88,6 +88,6 @@ def windows_of(
     tissue, windows = tuple(tissue_box(image, (1, 1, 1))), list[Window]()
     for finding in found:
         is_new = not any(own.holds(finding.centre) for own in windows)
-        if is_new and len(windows) < _MOST_WINDOWS:
+        if is_new and len(windows) < MOST_WINDOWS:
             windows.append(Window.around(finding, tissue, spacing, spec))
     return windows
