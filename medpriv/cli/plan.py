@@ -42,6 +42,8 @@ def run(options: Namespace) -> None:
     )
     say(f"\nThis config: {config.method}", "bold")
     needs = needs_of(forecast := forecast_of(study), study.sites)
+    for number, stage in enumerate(forecast.stages(), 1):
+        say(f"  {number}. {stage}")
     for note in describe(forecast, needs) + memory_warnings(needs):
         say(note)
     say("\nWith only the method and trust changed, and every site on this machine", "bold")

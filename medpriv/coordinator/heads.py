@@ -72,7 +72,7 @@ class HeadMaker(ModelMaker):
         reader, count = self.reader, 0
         for public in self.study.scans:
             image = public.scan.image()
-            count += (
+            count += int(
                 reader.frame(image, public.scan.spacing).tissue(image, reader.backbone.cells).sum()
             )
             if count > components:

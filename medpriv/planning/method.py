@@ -64,6 +64,10 @@ class Forecast:
         ratio = math.sqrt(max(precisions.values()) / self.parts)
         return Noise(plan.rounds[0].event.noise_multiplier, ratio)
 
+    def stages(self) -> list[str]:
+        """Describe the stages, if the budget is shared among several."""
+        return []
+
     def at_coordinator(self) -> Cost:
         """Return the coordinator's work beyond making a start and scoring the model."""
         return Cost()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from medpriv.methods.cascade.coordinator import Cascade
+from medpriv.methods.cascade.request import SHARES
 from medpriv.rounds.method import methods
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.fixtures.write_released import seeded_noise
@@ -63,6 +64,8 @@ def test_both_ways_give_the_same_release(
     if name == "cascade":  # Unless it believes these few patients, its later stages are idle.
         monkeypatch.setattr(Cascade, "_is_taught", lambda _, state: "taught" in state)
         monkeypatch.setattr(Cascade, "_choice", lambda *_: -1)
+        for stage, (share, rounds) in SHARES.items():
+            monkeypatch.setitem(SHARES, stage, (share, min(rounds, 2)))
     if method.split == "validation":
         settings["validation.models"] = json.dumps([str(finished / "release/model")])
     if reason := method.refused_trusts.get(trust):

@@ -11,6 +11,7 @@ from medpriv.methods.cascade import sizing
 from medpriv.methods.cascade.fitting import unsure_voxels
 from medpriv.models.cascade import layers, linear, redrawing, student
 from medpriv.models.cascade.redrawing import Found, View
+from medpriv.models.cascade.windows import Finding
 from medpriv.models.inference import largest_component, tissue_box
 from medpriv.models.model import HeadModel, new_network
 from medpriv.models.settings import CascadeSpec, OutlineSpec, TrainingSpec
@@ -122,6 +123,8 @@ class Builder:
             path, grid = study.public_masks and study.public_masks[at], study.scans[at].grid
             mask = prepare_mask(task.read_mask_quietly(path, grid)[0], grid, task) if path else None
             found = self._found(eager, at)
+            if not found.pieces:  # Even a finder with no direction must leave windows to fit on.
+                found.pieces.append(Finding(np.array(found.labels.shape) / 2, np.ones(3)))
             for view in redrawing.look(found, model.spec.cascade.window, task, parts.tokens)[:1]:
                 views.append((view, None if mask is None else view.window.labels(mask, task)))
             study.progress("Windows of public scans", done, len(self._chosen))
@@ -138,15 +141,9 @@ class Builder:
             whitening["whitening.mean"],
             whitening["whitening.matrix"],
         )
-        self._views = [
-            (
-                replace(
-                    view, tokens=((view.tokens.movedim(0, 3) - own.mean) @ own.matrix).movedim(3, 0)
-                ),
-                labels,
-            )
-            for view, labels in raw
-        ]
+        for view, labels in raw:  # Laid out as in ``look``, so a resumed run rounds off the same.
+            tokens = (view.tokens.permute(3, 1, 2, 0) - own.mean) @ own.matrix
+            self._views.append((replace(view, tokens=tokens.permute(3, 1, 2, 0)), labels))
 
     def _fit_components(self, model: HeadModel, own: student.Student) -> None:
         """Whiten the student's features where it is unsure."""

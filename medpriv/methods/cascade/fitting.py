@@ -63,7 +63,7 @@ class Fitting:
         self, weights: torch.Tensor, masks: Sequence[torch.Tensor | None]
     ) -> torch.Tensor:
         """Take the same steps with no noise, on the public windows that have a mask."""
-        pairs = [pair for pair in zip(self.public, masks, strict=True) if pair[1] is not None]
+        pairs = [(a, b) for a, b in zip(self.public, masks, strict=True) if b is not None]
         for step in range(self.rounds if pairs else 0):
             basis = self.basis(weights)
             each = [

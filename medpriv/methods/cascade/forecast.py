@@ -33,6 +33,12 @@ class CascadeForecast(Forecast):
     def parts(self) -> float:
         return len(self.study.task.classes)
 
+    def stages(self) -> list[str]:
+        return [
+            f"{name.capitalize()}: {rounds} round(s), for {share:.0%} of the budget"
+            for name, (share, rounds) in SHARES.items()
+        ]
+
     def at_coordinator(self) -> Cost:
         study = self.study
         lessons = cost.training(STUDENT, building.FLAT_LESSONS, study.task, torch.get_num_threads())

@@ -50,7 +50,7 @@ def _contrast(image: torch.Tensor, mask: torch.Tensor, known: torch.Tensor) -> t
     if min(inside.sum(), around.sum()) < 2:
         return torch.zeros(len(image))
     (spread, mean), (other_spread, other) = (
-        torch.var_mean(image[:, own], 1) for own in (inside, around)
+        torch.var_mean(image[:, torch.from_numpy(own)], 1) for own in (inside, around)
     )
     return (mean - other).abs() / (spread + other_spread + 1e-3).sqrt()
 

@@ -51,7 +51,8 @@ def guided(
     near, far = blurred(guide, 2, is_flat), blurred(guide, 5, is_flat)
     inside, around = guide * near**2, (1 - guide) * far * (1 - near)
     by_intensity = _likeness(blurred(image, 0.7, is_flat), inside, around, by_spread=True)
-    pooled = (functional.adaptive_avg_pool3d(own, tokens.shape[1:]) for own in (inside, around))
+    _, x, y, z = tokens.shape
+    pooled = (functional.adaptive_avg_pool3d(own, (x, y, z)) for own in (inside, around))
     by_tokens = resampled(_likeness(tokens.float(), *pooled, by_spread=False), guide.shape[1:])
     is_close = (8 * far).clamp(max=1)
     return torch.cat([4 * far, 2 * is_close, by_intensity * is_close, by_tokens])

@@ -21,6 +21,7 @@ EPSILON = 50
 
 def settings(backbone, **more):
     own = {"method": "cascade", "model.backbone.name": str(backbone), "seed": 1}
+    own["model.outline.least_score"] = 0  # An untrained backbone gives low scores.
     return own | {"privacy.epsilon": EPSILON, "privacy.trust": "aggregator"} | more
 
 
