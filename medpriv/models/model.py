@@ -219,8 +219,9 @@ class HeadModel(Model):
         if self.spec.cascade:
             window = self.spec.cascade.window.digest()
             tensors |= self.layers.zoom(self.features.reader).whitening
-        spec = self.spec.model_copy(update={"cascade": None})
-        return digest([spec.digest(), window, tensors_sha256(tensors)])
+        specs = self.spec.task, self.features.spec, self.spec.outline or OutlineSpec()
+        settings = [own.digest() for own in specs]
+        return digest([*settings, self.spec.largest_component, window, tensors_sha256(tensors)])
 
     def to(self, device: torch.device | str) -> None:
         self.features.reader.backbone.network.to(device)
