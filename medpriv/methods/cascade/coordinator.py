@@ -46,7 +46,7 @@ _WORDS = {
     CORRECT_AGAIN: "Teach and correct it again",
     CHOOSE: "Choose the finder, the outline or the corrected student",
 }
-_RATES = {OUTLINE: 3.0, CORRECT: 1.5, CORRECT_AGAIN: 1.5}
+_RATES = {OUTLINE: 3.0, CORRECT: 2.5, CORRECT_AGAIN: 2.5}
 # Patients' votes are averaged until the noise on their mean is this short. Later rounds refine it.
 _CLEAR = 0.8
 # What a later candidate is expected to gain before it is measured, and how unsure that is.
@@ -187,7 +187,7 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
             model, noise = self._model(state), _length(answer)
             directions = directions_of(model.head, self.study.task)
             point(
-                model.head, directions + answer.mean.view_as(directions) / (1 + (noise / 0.6) ** 2)
+                model.head, directions + answer.mean.view_as(directions) / (1 + (noise / 0.8) ** 2)
             )
             return state | packed(model)
         if earlier := below("votes", state):
@@ -228,7 +228,15 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
             noise = self.recipe.noise_on_mean(self.study.sizes) / math.sqrt(SHARES[stage.name][0])
             self._fitting = (
                 stage.name,
-                Fitting(public, sizes, task, stage.rounds, _RATES[stage.name], noise),
+                Fitting(
+                    public,
+                    sizes,
+                    task,
+                    model.layers.spec.window,
+                    stage.rounds,
+                    _RATES[stage.name],
+                    noise,
+                ),
             )
         return self._fitting[1]
 

@@ -9,14 +9,17 @@ from torch.nn import functional
 
 from medpriv.models.cascade import linear
 from medpriv.models.cascade.linear import Description
+from medpriv.models.settings import WindowSpec
 from medpriv.volumes.scans import Task
 
 #: How large a weight on each kind of map is expected to be.
-_EXPECTED = {"guides": 1.0, "local": 1.0, "student": 0.4, "tokens": 0.3, "positions": 0.3}
+_EXPECTED = {"guides": 1.5, "local": 1.0, "student": 0.6, "tokens": 0.3, "positions": 0.3}
+# A window that does not follow the finder is a crop, in which a position says much more.
+_EXPECTED_IN_A_CROP = _EXPECTED | {"positions": 1.2}
 _SAMPLED_VOXELS = 20_000
 _LAST_RATE = 0.3  # Of the first.
 # The noise on the mean of a whole stage at which a weight of 1 is damped by half.
-_USUAL_NOISE = 0.018
+_USUAL_NOISE = 0.022
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Fitting:
     public: Sequence[Description]
     sizes: dict[str, int]
     task: Task
+    window: WindowSpec
     rounds: int
     #: How far the first step moves the log-odds of unsure voxels, if all the patients agree.
     rate: float
@@ -34,7 +38,8 @@ class Fitting:
 
     def basis(self, weights: torch.Tensor) -> torch.Tensor:
         """Return each class's axes. A step along any moves its unsure voxels about equally."""
-        expected = torch.cat([torch.full((n,), _EXPECTED[kind]) for kind, n in self.sizes.items()])
+        by_kind = _EXPECTED if any(self.window.size_mm) else _EXPECTED_IN_A_CROP
+        expected = torch.cat([torch.full((n,), by_kind[kind]) for kind, n in self.sizes.items()])
         curvature = torch.zeros(len(weights), len(expected), len(expected))
         for description in self.public:
             found = linear.probabilities(linear.log_odds(weights, description), self.task)

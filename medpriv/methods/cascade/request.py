@@ -22,10 +22,10 @@ SURVEY, FIND, OUTLINE, CORRECT, CORRECT_AGAIN, CHOOSE = (
 #: Each stage's share of the budget, and its rounds. Stored requests depend on these.
 SHARES = {
     SURVEY: (0.03, 1),
-    FIND: (0.28, 4),
-    OUTLINE: (0.32, 5),
-    CORRECT: (0.18, 3),
-    CORRECT_AGAIN: (0.16, 2),
+    FIND: (0.28, 5),
+    OUTLINE: (0.32, 10),
+    CORRECT: (0.18, 4),
+    CORRECT_AGAIN: (0.16, 3),
     CHOOSE: (0.03, 1),
 }
 #: The models among which the patients choose. Each holds the one before it.
