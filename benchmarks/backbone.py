@@ -29,7 +29,7 @@ from scipy import stats
 from shared import dice_in, hashed, kept, kept_teachers, throwaway
 
 from medpriv import run_study
-from medpriv.features.backbone import Backbone
+from medpriv.features.backbone import SIZE, Backbone
 from medpriv.features.tokens import Reader
 from medpriv.models.model import load_model
 from medpriv.privacy.randomness import Randomness
@@ -87,6 +87,8 @@ def computed_once(work: Path) -> Iterator[None]:
     tokens, whitening = Backbone.tokens, Reader.whitening
 
     def kept_tokens(own: Backbone, pictures: torch.Tensor) -> torch.Tensor:
+        if pictures.shape[-1] != SIZE:  # A cascade's windows follow the noise.
+            return tokens(own, pictures)
         folder = work / "tokens" / own.sha256[:8]
         each = (kept(folder / hashed(p), lambda p=p: tokens(own, p[None]), read) for p in pictures)
         return torch.cat(list(each))
@@ -100,6 +102,17 @@ def computed_once(work: Path) -> Iterator[None]:
         mock.patch.object(Backbone, "tokens", kept_tokens),
         mock.patch.object(Reader, "whitening", kept_whitening),
         kept_teachers(work / "teachers", work / "codecs"),
+    ):
+        yield
+
+
+@contextmanager
+def without_noise() -> Iterator[None]:
+    zeros = lambda _, shape: torch.zeros(shape, dtype=torch.float64)  # noqa: E731
+    # An answer would be shrunk for noise that is not there.
+    with (
+        mock.patch.object(Randomness, "normal", zeros),
+        mock.patch.object(NoisySum, "noise_on_mean", 1e-9),
     ):
         yield
 
@@ -142,10 +155,7 @@ def run_once(row: Row, kind: str, options: argparse.Namespace) -> dict[str, Any]
         settings = {"data.cases": folder / "cases.csv", **row.settings}
         settings |= {"control": kind == "control", "seed": 0, "runtime.workers": 1}
         if kind == "no noise":
-            zeros = lambda _, shape: torch.zeros(shape, dtype=torch.float64)  # noqa: E731
-            stack.enter_context(mock.patch.object(Randomness, "normal", zeros))
-            # Otherwise an answer would be shrunk for noise that is not there.
-            stack.enter_context(mock.patch.object(NoisySum, "noise_on_mean", 1e-9))
+            stack.enter_context(without_noise())
         release = run_study(row.config, folder / "run", settings | json.loads(options.set))
         scores = json.loads((folder / "run/private/scores.json").read_text())["test"]["patients"]
         result: dict[str, Any] = {"patients": scores, "sites": sites}

@@ -242,7 +242,7 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
 
     def _choice(self, state: Tensors) -> int:
         """Take the candidate that is likely the best, given how noisy the patients' answers are."""
-        if not (own := below(CHOOSE, state)):
+        if not (self._is_taught(state) and (own := below(CHOOSE, state))):
             return len(CANDIDATES) - 1
         answer = NoisySum.from_state(own)
         unit = CLAMP * math.sqrt(answer.mean.numel())
