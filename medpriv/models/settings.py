@@ -202,4 +202,4 @@ class CascadeSpec(Spec):
     #: The length of a token before it is whitened.
     token_width: Annotated[Count, within(2**17)]
     #: Whether it has a student and a correction after its outline.
-    is_corrected: bool = False
+    is_corrected: bool

@@ -20,7 +20,6 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
     "BackboneSpec": {"name": "facebook/dinov2-small", "channels": [], "slice_mm": 5.0,
                      "components": 256},
     "OutlineSpec": {"level": 0.4, "least_score": 3.4, "rival_share": 0.7},
-    "CascadeSpec": {"is_corrected": False},
     "ModelSpec": {"largest_component": False, "snap": False, "features": None, "outline": None,
                   "cascade": None},
     "ModelConfig": {"network": {}, "training": {}, "largest_component": False, "snap": None,

@@ -55,7 +55,9 @@ class Builder:
             extents.append(spacing * found.pieces[0].extent if found.pieces else tissues[-1])
         least = max(sizing.least_score(peaks, false), usual.least_score * is_sometimes_absent)
         window = sizing.window_for(*map(np.array, (spacings, tissues, extents)))
-        cascade = CascadeSpec(window=window, token_width=finder.features.reader.width)
+        cascade = CascadeSpec(
+            window=window, token_width=finder.features.reader.width, is_corrected=False
+        )
         outline = eager.model_copy(update={"least_score": least})
         model = _changed(finder, outline=outline, cascade=cascade, snap=False)
         self._fit_zoom(model)
