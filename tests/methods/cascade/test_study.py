@@ -3,6 +3,7 @@
 import json
 import re
 from itertools import groupby
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -76,7 +77,8 @@ def test_each_candidate_holds_only_the_parts_that_it_uses(studied, tmp_path):
 @pytest.mark.parametrize(("gains", "chosen"), [((-1, 0.2), 0), ((1, -1), 1), ((-0.2, 1), 2)])
 def test_clear_answers_choose_the_best_candidate(gains, chosen):
     answers = NoisySum(50 * torch.tensor([gains]), 0.01, 100)
-    assert Cascade._choice(None, prefixed(**{CHOOSE: answers.as_state()})) == chosen
+    state = prefixed(**{CHOOSE: answers.as_state()}) | {"taught": torch.tensor(True)}
+    assert Cascade(SimpleNamespace(recipe=None))._choice(state) == chosen
 
 
 def test_the_forecast_is_that_of_the_run(studied, config):
