@@ -106,12 +106,43 @@ def test_hippocampus_volumes_are_paired_and_copied_unchanged():
         assert scans == (2 if int(patient[1:]) < 20 else 1)
 
 
+def acdc_patient(number, shape, box):
+    Path(name := f"patient{number:03}").mkdir()
+    Path(name, "Info.cfg").write_text("ED: 1\nES: 12\nGroup: DCM\nNbFrame: 30\n")
+    for frame, label in (("01", 3), ("12", 1)):
+        mask = np.zeros(shape, "u1")
+        mask[box] = label
+        for end, values in (("", np.where(mask, 500, 100).astype("i2")), ("_gt", mask)):
+            nib.save(nib.Nifti1Image(values, np.eye(4)), f"{name}/{name}_frame{frame}{end}.nii.gz")
+
+
+def test_acdc_hearts_are_cropped_about_the_centre():
+    acdc_patient(1, (216, 156, 2), np.s_[100:130, 50:70])
+    acdc_patient(2, (400, 352, 1), np.s_[184:244, 120:160])
+    acdc_patient(5, (8, 8, 1), np.s_[:2])
+    acdc_patient(20, (176, 176, 14), np.s_[80:110, 60:80])
+    rows = prepare("acdc")
+    people = [("P001", "B", "train"), ("P002", "C", "test"), ("P020", "B", "public")]
+    assert [tuple(row.values())[:3] for row in rows] == sorted(2 * people)
+    heart = np.zeros((176, 176), "u1")
+    heart[80:110, 60:80] = 1
+    for row, label, mm in zip(rows, [3, 1] * 3, [10] * 4 + [5] * 2, strict=True):
+        assert np.array_equal(voxels(row["mask"])[..., -1], label * heart)
+        assert np.array_equal(voxels(row["image"])[:, 10:166, 0], 51 + 204 * heart[:, 10:166])
+        assert nib.load(Path("cohort", row["image"])).header.get_zooms() == (1.5, 1.5, mm)
+    splits = Counter(map(import_module("prepare_acdc").split_of, range(1, 101)))
+    assert splits == {"train": 65, "public": 10, "test": 14, None: 11}
+    Path("patient001/patient001_frame12_gt.nii.gz").unlink()
+    with pytest.raises(SystemExit, match="frame12_gt"):
+        prepare("acdc")
+
+
 def test_the_split_does_not_depend_on_the_order_of_files():
     deal, names = import_module("prepare_shared").deal, [*"abcdefgh"]
     assert deal(names, {"train": 4, "test": 2}) == deal(names[::-1], {"train": 4, "test": 2})
 
 
-@pytest.mark.parametrize("cohort", ["lgg", "cheng", "hippocampus"])
+@pytest.mark.parametrize("cohort", ["lgg", "cheng", "hippocampus", "acdc"])
 def test_a_folder_without_the_download_is_refused(cohort):
     with pytest.raises(SystemExit, match="holds (no|0) "):
         prepare(cohort)

@@ -33,6 +33,7 @@ from medpriv.support.files import read_json
 from medpriv.volumes.formats import read_volume
 from tests.clustering.support import dice, masks
 from tests.dpsgd.support import Module, loader, privacy, releases, trainer
+from tests.fixtures import write_cascade
 from tests.fixtures import write_released as released
 from tests.fixtures.write_released import FIXTURES, sums_in
 from tests.helpers import files_below, medpriv, read_statement, train
@@ -71,12 +72,20 @@ def exchange(request, answer):
     return question, *Answer.read(unpack(answer), question, question.request.stages()[0])
 
 
-@pytest.mark.parametrize(("model", "expected"), answered("masks"))
-def test_a_model_draws_the_voxels_that_it_drew(model, expected, offline):
-    drawn = np.array([list(mask) for mask in released.drawn_by(model)])
-    expected = np.array([list(mask) for mask in expected])
+def assert_same_voxels(*texts):
+    drawn, expected = (np.array([list(mask) for mask in masks]) for masks in texts)
     # Another processor may round a voxel at an edge the other way.
     assert (drawn != expected).sum() <= 2 and 50 < (expected != "0").sum() < 0.95 * expected.size
+
+
+@pytest.mark.parametrize(("model", "expected"), answered("masks"))
+def test_a_model_draws_the_voxels_that_it_drew(model, expected, offline):
+    assert_same_voxels(released.drawn_by(model), expected)
+
+
+def test_a_cascade_draws_the_voxels_that_it_drew(offline):
+    expected = json.loads((FIXTURES / "cascade/masks.json").read_text())
+    assert_same_voxels(write_cascade.drawn_by(FIXTURES / "cascade"), expected)
 
 
 @pytest.mark.parametrize(("ledger", "expected"), answered("ledgers"))

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,9 +13,10 @@ import torch
 
 from medpriv import __version__
 from medpriv.export import wording
+from medpriv.export.onnx_runner import BRANCHES
 from medpriv.export.scripts import write_scripts
 from medpriv.models.inference import class_probabilities
-from medpriv.models.model import Segmenter
+from medpriv.models.model import HeadModel, ModelSpec, Segmenter
 from medpriv.models.networks.head import directions_of
 from medpriv.support.errors import MedprivError
 
@@ -48,20 +49,32 @@ class _Windows(torch.nn.Module):
         ).sum(0)
 
 
-class _Slice(torch.nn.Module):
-    """Maps a (channels, x, y) slice to every head's (heads, classes, x, y) scores of its tokens."""
+class _Heads(torch.nn.Module):
+    """Heads on one backbone. Each input has a branch of its own, and each output a row a head."""
 
-    def __init__(self, model: Segmenter) -> None:
+    def __init__(self, heads: Sequence[HeadModel]) -> None:
         super().__init__()
-        assert model.features
-        self.features, self.backbone = model.features, model.features.reader.backbone.network
-        self.directions = torch.stack(
-            [directions_of(m.network, m.spec.task) for m, _ in model.networks()]
-        )
+        self.heads, self.features = heads, heads[0].features
+        # The exporter stores a weight once, however many branches use it, if a module holds it.
+        self.backbone = self.features.reader.backbone.network
+        self.layers = torch.nn.ModuleList(head.layers for head in heads if head.spec.cascade)
+        self.directions = torch.stack([directions_of(h.head, h.spec.task) for h in heads])
 
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self,
+        image: torch.Tensor,
+        window_slice: torch.Tensor | None = None,
+        patches: torch.Tensor | None = None,
+    ) -> list[torch.Tensor]:
         tokens = self.features.tokens(image[:, None])[0]
-        return (self.directions @ tokens.flatten(0, 1).T).unflatten(2, tokens.shape[:2])
+        outputs = [(self.directions @ tokens.flatten(0, 1).T).unflatten(2, tokens.shape[:2])]
+        parts = [head.parts for head in self.heads if head.spec.cascade]
+        if window_slice is not None:
+            outputs.append(torch.stack([own.tokens(window_slice[:, None])[0] for own in parts]))
+        if patches is not None:
+            each = [own.student(patches) for own in parts if own.student]
+            outputs += [torch.stack(own) for own in zip(*each, strict=True)]
+        return outputs
 
 
 def require_onnx() -> None:
@@ -89,17 +102,24 @@ def write_onnx(model: Segmenter, statement: Mapping[str, Any], file: Path) -> No
     graph.producer_name, graph.producer_version = "medpriv", __version__
     graph.doc_string = wording.summary(model.spec, statement)
     given, returned = wording.tensors(model.spec)
-    graph.graph.input[0].doc_string, graph.graph.output[0].doc_string = given, returned
+    for tensor in (*graph.graph.input, *graph.graph.output):
+        tensor.doc_string = (given | returned)[tensor.name]
     before, after = wording.steps_outside(model.spec)
-    properties = {
+    properties: dict[str, Any] = {
         "format": FORMAT,
         "privacy": statement,
         "model": model.spec.model_dump(mode="json"),
         "shares": [share for _, share in model.networks()],
-        "input": given,
-        "output": returned,
+        "input": "\n".join(given.values()),
+        "output": "\n".join(returned.values()),
         "not_in_graph": {"before": before, "after": after, "remedy": wording.REMEDY},
     }
+    if model.spec.cascade:
+        # The maps that these weigh are made outside the graph.
+        properties["heads"] = [
+            {name: weights.tolist() for name, weights in own.layers.named_parameters(recurse=False)}
+            for own in _heads_of(model)
+        ]
     onnx.helper.set_model_props(graph, {k: json.dumps(v) for k, v in properties.items()})
     file.write_bytes(graph.SerializeToString())
 
@@ -111,24 +131,36 @@ def write_runner(model: Segmenter, statement: Mapping[str, Any], folder: Path, g
     (folder / "README.md").write_text(wording.onnx_readme(model.spec, statement), "utf-8")
 
 
+def _heads_of(model: Segmenter) -> list[HeadModel]:
+    return [member for member, _ in model.networks() if isinstance(member, HeadModel)]
+
+
+def _examples(spec: ModelSpec) -> dict[str, tuple[torch.Tensor, dict[int, str]]]:
+    """Return an example of each input, and names for the axes whose lengths are free."""
+    channels = len(spec.task.channels)
+    if not spec.features:
+        return {"windows": (torch.zeros(2, channels, *spec.network.patch), {0: "batch"})}
+    inputs = {"slice": (torch.zeros(channels, 96, 80), {1: "x", 2: "y"})}
+    if cascade := spec.cascade:
+        inputs["window_slice"] = torch.zeros(channels, *cascade.window.shape[:2]), {}
+        if cascade.is_corrected:
+            inputs["patches"] = torch.zeros(2, channels, *cascade.window.patch), {0: "batch"}
+    return inputs
+
+
 def _trace(model: Segmenter) -> Any:
-    channels = len(model.spec.task.channels)
-    module: torch.nn.Module
-    if model.features:
-        module, names = _Slice(model), ("slice", "scores")
-        example, free = torch.zeros(channels, 96, 80), {1: "x", 2: "y"}
-    else:
-        module, names = _Windows(model), ("windows", "probabilities")
-        example, free = torch.zeros(2, channels, *model.spec.network.patch), {0: "batch"}
+    module = _Heads(_heads_of(model)) if model.features else _Windows(model)
+    inputs = _examples(model.spec)
+    examples, free = zip(*inputs.values(), strict=True)
     if sum(weight.nbytes for weight in module.parameters()) > _MOST_BYTES:
         raise MedprivError("This model is too large for one ONNX file. Use --format bundle.")
     with _quiet_exporter():
         program = torch.onnx.export(
             module.eval(),
-            (example,),
-            input_names=names[:1],
-            output_names=names[1:],
-            dynamic_shapes=(free,),
+            examples,
+            input_names=list(inputs),
+            output_names=[output for name in inputs for output in BRANCHES[name]],
+            dynamic_shapes=free,
             opset_version=OPSET,
             dynamo=True,
             verbose=False,

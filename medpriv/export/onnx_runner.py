@@ -11,40 +11,72 @@ import torch
 
 from medpriv.export.runner import label_scans
 from medpriv.features.frames import Frame
+from medpriv.models.cascade.layers import Parts
 from medpriv.models.inference import slide
-from medpriv.models.model import Model, ModelSpec, Segmenter, Spacing
-from medpriv.models.outlines import lesion_maps
-from medpriv.models.settings import OutlineSpec
+from medpriv.models.model import Model, ModelSpec, Segmenter, Spacing, outlined
 from medpriv.volumes.preparing import BACKGROUND
+
+#: Each input that a graph may have, with the outputs that depend on it alone.
+BRANCHES = {
+    "windows": ["probabilities"],
+    "slice": ["scores"],
+    "window_slice": ["tokens"],
+    "patches": ["odds", "features"],
+}
 
 
 class OnnxModel(Segmenter):
     """A model whose networks are one graph under onnxruntime, with its settings as metadata."""
 
     def __init__(self, path: Path) -> None:
+        import onnx
         import onnxruntime
 
-        self.path = path
-        self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.path, whole = path, onnx.load(path, "protobuf")
+        metadata = {entry.key: entry.value for entry in whole.metadata_props}
         self.spec = ModelSpec.model_validate_json(metadata["model"])
         self.shares: list[float] = json.loads(metadata["shares"])
+        self.heads: list[dict[str, Any]] = json.loads(metadata.get("heads", "[]"))
+        # onnxruntime runs all of a graph, so each branch is cut out to run by itself.
+        cut = onnx.utils.Extractor(whole).extract_model
+        self.sessions = {
+            given.name: onnxruntime.InferenceSession(
+                cut([given.name], BRANCHES[given.name]).SerializeToString(),
+                providers=["CPUExecutionProvider"],
+            )
+            for given in whole.graph.input
+        }
 
     def probabilities(self, image: torch.Tensor, spacing: Spacing = (1, 1, 1)) -> torch.Tensor:
-        if not self.spec.features:
-            return slide(self._run, image, self.spec.network.patch)
-        frame = Frame.of(image, spacing, self.spec.features.slice_mm)
-        scores = torch.stack([self._run(one) for one in frame.cut(image, BACKGROUND).unbind(1)], 2)
-        outline, single = self.spec.outline or OutlineSpec(), self.spec.largest_component
+        spec = self.spec
+        if not spec.features:
+            return slide(lambda batch: self._run("windows", batch)[0], image, spec.network.patch)
+        frame = Frame.of(image, spacing, spec.features.slice_mm)
+        slices = frame.cut(image, BACKGROUND).unbind(1)
+        scores = torch.stack([self._run("slice", one)[0] for one in slices], 2)
         maps = [
-            share * lesion_maps(frame.spread(own), outline, self.spec.task, single=single)
-            for own, share in zip(scores, self.shares, strict=True)
+            share * outlined(spec, image, spacing, frame.spread(scores[at]), self._parts(at))
+            for at, share in enumerate(self.shares)
         ]
         return torch.stack(maps).sum(0)
 
-    def _run(self, values: torch.Tensor) -> torch.Tensor:
-        inputs = {self.session.get_inputs()[0].name: values.contiguous().numpy()}
-        return torch.from_numpy(self.session.run(None, inputs)[0])
+    def _parts(self, head: int) -> Parts | None:
+        if not (cascade := self.spec.cascade):
+            return None
+
+        def tokens(slices: torch.Tensor) -> torch.Tensor:
+            return torch.stack([self._run("window_slice", s)[0][head] for s in slices.unbind(1)])
+
+        def student(patches: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            odds, features = self._run("patches", patches)
+            return odds[head], features[head]
+
+        weights = {name: torch.tensor(rows) for name, rows in self.heads[head].items()}
+        return Parts(tokens, student=student if cascade.is_corrected else None, **weights)
+
+    def _run(self, name: str, values: torch.Tensor) -> list[torch.Tensor]:
+        outputs = self.sessions[name].run(BRANCHES[name], {name: values.contiguous().numpy()})
+        return [torch.from_numpy(output) for output in outputs]
 
     def digest(self) -> str:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()

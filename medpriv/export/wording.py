@@ -1,6 +1,6 @@
 """What an export says about itself, for a reader who has never seen medpriv."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from medpriv.models.inference import AIR_LEVEL
@@ -14,6 +14,10 @@ REMEDY = (
 _INPUTS = (
     "The input is a scan, a folder of scans or a manifest. Each scan gets a NIfTI mask on its own "
     "grid, and a row in `labelling.csv`."
+)
+_BRANCHES = (
+    "\n\nEach output depends on one input. Cut out the part that you need with "
+    "`onnx.utils.extract_model`, or fill the other inputs with zeros."
 )
 
 
@@ -37,26 +41,60 @@ def summary(spec: ModelSpec, statement: Mapping[str, Any]) -> str:
     )
 
 
-def tensors(spec: ModelSpec) -> tuple[str, str]:
-    """Describe the graph's input and its output."""
+def tensors(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
+    """Describe the graph's inputs and its outputs, by name."""
     channels, classes = len(spec.task.channels), len(spec.task.classes)
     values = f"Values are normalised, so that air is {BACKGROUND:g} and typical tissue is 0."
     if spec.features:
-        return (
-            f"slice: float32 ({channels}, x, y), one axial slice of any size that is square in "
-            f"millimetres. The axes are channel, right and anterior. {values}",
-            f"scores: float32 (heads, {classes}, cells, cells), for each head, class and small "
-            "square of the slice, in standard deviations of normal tissue. They are not "
-            "probabilities.",
+        given = {
+            "slice": f"({channels}, x, y), one axial slice of any size that is square in "
+            f"millimetres. The axes are channel, right and anterior. {values}"
+        }
+        returned = {
+            "scores": f"(heads, {classes}, cells, cells), for each head, class and small square "
+            "of the slice, in standard deviations of normal tissue. They are not probabilities."
+        }
+    else:
+        patch, axes = _sizes_and_axes(spec.network.patch)
+        given = {"windows": f"(batch, {channels}, {patch}). {axes} {values}"}
+        returned = {
+            "probabilities": f"(batch, {classes}, {patch}), one channel for each class. The "
+            "background has no channel: its probability is what the classes leave."
+        }
+    if spec.cascade:
+        window = spec.cascade.window
+        given["window_slice"] = (
+            f"({channels}, {window.shape[0]}, {window.shape[1]}), one axial slice of a window. "
+            "Over the whole window, each channel has mean 0 and standard deviation 1."
         )
-    patch = ", ".join(map(str, spec.network.patch))
-    axes = "right and anterior" if len(spec.network.patch) == 2 else "right, anterior and superior"
-    return (
-        f"windows: float32 (batch, {channels}, {patch}). After batch and channel, the axes run "
-        f"{axes}. {values}",
-        f"probabilities: float32 (batch, {classes}, {patch}), one channel for each class. The "
-        "background has no channel: its probability is what the classes leave.",
-    )
+        returned["tokens"] = (
+            f"(heads, {window.cells}, {window.cells}, components), the backbone's whitened "
+            "description of each small square of window_slice."
+        )
+        if spec.cascade.is_corrected:
+            patch, axes = _sizes_and_axes(window.patch)
+            given["patches"] = (
+                f"(batch, {channels}, {patch}), {'the slices of ' * window.is_flat}a window, "
+                f"scaled like window_slice. {axes}"
+            )
+            returned["odds"] = (
+                f"(heads, batch, {classes}, {patch}), the student's log-odds of each class in "
+                "patches, before they are corrected."
+            )
+            half, _ = _sizes_and_axes([side // 2 for side in window.patch])
+            returned["features"] = (
+                f"(heads, batch, components, {half}), what the student's decoder sees in patches."
+            )
+    return _typed(given), _typed(returned)
+
+
+def _typed(described: Mapping[str, str]) -> dict[str, str]:
+    return {name: f"{name}: float32 {text}" for name, text in described.items()}
+
+
+def _sizes_and_axes(patch: Sequence[int]) -> tuple[str, str]:
+    axes = "right and anterior" if len(patch) == 2 else "right, anterior and superior"
+    return ", ".join(map(str, patch)), f"After batch and channel, the axes run {axes}."
 
 
 def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
@@ -85,9 +123,11 @@ def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
             "(features/frames.py: Frame.spread)."
         )
         after["outlining"] = (
-            "Keep the connected regions that score highly enough (models/outlines.py: "
-            "lesion_maps). Average several heads' maps by the metadata's shares."
+            "Keep the connected regions that score highly enough (models/outlines.py: lesion_maps)."
         )
+        if spec.cascade:
+            after |= _redrawing(spec.cascade.is_corrected)
+        after[next(reversed(after))] += " Average several heads' maps by the metadata's shares."
     else:
         before["sliding windows"] = (
             f"Crop to the box in which any channel passes {AIR_LEVEL:g}, widened to at least one "
@@ -114,12 +154,38 @@ def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
     return before, after
 
 
+def _redrawing(is_corrected: bool) -> dict[str, str]:
+    """A cascade's steps after its finder's outline."""
+    steps = {
+        "choice of windows": "Snap that outline onto the scan's edges, and cut a window around "
+        "each of its strongest pieces. Pass some slices of each window through the graph as "
+        "window_slice (models/cascade/redrawing.py: find, look).",
+        "redrawing": "Describe each voxel of a window, and weigh that description by the outline "
+        "in the metadata's heads (models/cascade/redrawing.py: for_outline, drawn).",
+    }
+    if is_corrected:
+        steps["correction"] = (
+            "Pass the window through the graph as patches. Weigh the result, with the redrawn "
+            "outline, by the correction in the metadata's heads (models/cascade/redrawing.py: "
+            "for_correction)."
+        )
+    steps["pasting of windows"] = (
+        "Put each window's probabilities in its place. Elsewhere the snapped outline stands "
+        "(models/cascade/redrawing.py: redraw)."
+    )
+    return steps
+
+
 def onnx_readme(spec: ModelSpec, statement: Mapping[str, Any]) -> str:
     before, after = (
         "\n".join(f"1. **{name.capitalize()}.** {text}" for name, text in steps.items())
         for steps in steps_outside(spec)
     )
-    given, returned = tensors(spec)
+    graph = "\n".join(
+        f"- {side} `{text.replace(':', '`:', 1)}"
+        for side, described in zip(("Input", "Output"), tensors(spec), strict=True)
+        for text in described.values()
+    )
     return f"""# An MRI segmentation model in ONNX
 
 {summary(spec, statement)}
@@ -133,8 +199,7 @@ def onnx_readme(spec: ModelSpec, statement: Mapping[str, Any]) -> str:
 
 ## The graph
 
-- Input `{given.replace(":", "`:", 1)}
-- Output `{returned.replace(":", "`:", 1)}
+{graph}{_BRANCHES if spec.cascade else ""}
 
 Its metadata repeats this page, and holds the model's settings and privacy statement, as JSON.
 

@@ -1,7 +1,7 @@
 """A request, and the rounds and noise that follow from it. All of it is public."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -126,6 +126,10 @@ class Request(Spec):
     def networks(self) -> list[tuple[NetworkSpec, TrainingSpec | None, FeatureSpec | None]]:
         """Return each network that a site is to run, with its training and its features."""
         return []
+
+    def further_weights(self) -> Iterable[int]:
+        """Count the weights of each thing that a site is to run beside those networks."""
+        return ()
 
     def work_name(self) -> str:
         """Requests with the same name share what a site has stored for them."""

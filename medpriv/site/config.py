@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt
 
+from medpriv.features.settings import BackboneSpec
 from medpriv.models.settings import Accelerator, Precision
 from medpriv.rounds.method import methods, register_methods
 from medpriv.support.errors import MedprivError
@@ -30,7 +31,7 @@ class Policy(Spec):
     max_parameters: Count = 5_000_000
     max_megabytes: Count = 1000
     #: The backbones that a request may use: folders, or names on huggingface.co.
-    backbones: tuple[str, ...] = ()
+    backbones: tuple[str, ...] = (BackboneSpec().name,)
     #: The fewest colluding sites that a secure sum must allow for. Unset, it is refused.
     colluders: NonNegativeInt | None = None
     #: The fewest sites that a secure sum may have. By default, all on the roster.

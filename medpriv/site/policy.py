@@ -91,5 +91,11 @@ def _check_networks(request: Request, policy: Policy) -> None:
             or max(network.channels) ** 2 > policy.max_parameters
         ):
             raise MedprivError("its network or batch is too large")
-        if (weights := weights + count_weights(network, task)) > policy.max_parameters:
-            raise MedprivError(f"it has {weights:,} weights or more, above policy.max_parameters")
+        _check_weights(weights := weights + count_weights(network, task), policy)
+    for further in request.further_weights():
+        _check_weights(weights := weights + further, policy)
+
+
+def _check_weights(weights: int, policy: Policy) -> None:
+    if weights > policy.max_parameters:
+        raise MedprivError(f"it has {weights:,} weights or more, above policy.max_parameters")

@@ -13,6 +13,7 @@ from medpriv.models.model import AveragedModel, Model, ModelSpec
 from medpriv.models.network import build_network
 from medpriv.volumes.scans import Task
 from tests.helpers import ROOT, on_backbone, own_home, read_rows, train
+from tests.models.cascades import CLASSES, FLAT, REGIONS, THIN, cascade
 
 FORMAT1 = ROOT / "tests/fixtures/format1/release"
 STATEMENT = json.loads((FORMAT1 / "privacy.json").read_text())
@@ -55,6 +56,20 @@ def unets(tmp_path_factory):
     pair = [untrained([16, 12, 8], ["$1/0", "@core"], n, largest_component=True) for n in (0, 1)]
     AveragedModel(pair, [3, 1], ["north", "south"]).save(folders["3d"], STATEMENT)
     return folders
+
+
+@pytest.fixture(scope="package")
+def cascades(tmp_path_factory):
+    root = tmp_path_factory.mktemp("cascades")
+    shutil.copy(FORMAT1 / "privacy.json", root)
+    models = {
+        "outline": cascade(THIN, CLASSES, is_corrected=False),
+        "thin": cascade(THIN, REGIONS),
+        "flat": AveragedModel([cascade(FLAT, CLASSES, seed=n) for n in (0, 1)], [3, 2], "ab"),
+    }
+    for name, model in models.items():
+        model.save(root / name, STATEMENT)
+    return {name: root / name for name in models}
 
 
 @pytest.fixture(scope="package")

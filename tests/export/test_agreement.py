@@ -14,8 +14,12 @@ import torch
 from monai.inferers import sliding_window_inference
 from torch.nn.functional import interpolate
 
+from medpriv.export.onnx_file import write_onnx
+from medpriv.features.backbone import load_backbone
+from medpriv.features.tokens import Features, Reader
 from tests.export.conftest import FORMAT1, STATEMENT
-from tests.helpers import ROOT, medpriv
+from tests.helpers import ROOT, medpriv, write_backbone
+from tests.models.cascades import cascade, seeded_weights
 
 pytestmark = pytest.mark.slow
 # One process for every export, since starting one takes longer than labelling.
@@ -31,8 +35,8 @@ for folder in folders:
 
 
 @pytest.fixture(scope="module")
-def models(unets, head):
-    return unets | {"head": head, "format1": FORMAT1 / "model"}
+def models(unets, head, cascades):
+    return unets | cascades | {"head": head, "format1": FORMAT1 / "model"}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +78,8 @@ def assert_agree(found, wanted, name):
     assert found.shape == wanted.shape and np.allclose(found.affine, wanted.affine)
     found, wanted = np.asarray(found.dataobj), np.asarray(wanted.dataobj)
     values = np.unique(wanted)[1:].tolist()
-    assert values == {"3d": [4, 7], "head": [1], "format1": [1]}.get(name, [4]), name
+    others = {"2d": [4], "style": [4], "3d": [4, 7], "head": [1], "format1": [1]}
+    assert values == others.get(name, [1, 2]), name
     for value in values:
         mask = wanted == value
         assert 20 < mask.sum() < 0.7 * mask.size and dice(mask, mask[::-1, ::-1]) < 0.9, name
@@ -129,6 +134,8 @@ def test_the_listed_steps_are_enough_to_use_the_graph(graphs, expected, scan):
         ("style", {"sliding windows", "resampling", "snapping"}),
         ("3d", {"sliding windows", "resampling", "largest component"}),
         ("head", {"outlining", "snapping"}),
+        ("outline", {"outlining", "redrawing"}),
+        ("flat", {"outlining", "redrawing", "correction"}),
     ],
 )
 def test_a_graph_names_its_guarantee_and_its_missing_steps_but_no_path(graphs, name, steps):
@@ -141,12 +148,25 @@ def test_a_graph_names_its_guarantee_and_its_missing_steps_but_no_path(graphs, n
     )
     listed = {*metadata["not_in_graph"]["before"], *metadata["not_in_graph"]["after"]}
     optional = {"sliding windows", "resampling", "snapping", "largest component", "outlining"}
+    optional |= {"redrawing", "correction"}
     assert listed & optional == steps and "normalisation" in listed
     for place in (ROOT, sys.prefix, graphs.parent):
         assert os.fsencode(place) not in file.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["3d", "head"])
+def test_a_cascades_graph_holds_its_backbone_once(tmp_path):
+    """The exporter itself merges only small weights that are equal, so this backbone is wide."""
+    wide = load_backbone(str(write_backbone(tmp_path / "wide", hidden_size=128)))
+    reader = Reader(wide, [0, 1], 5)
+    whitening = seeded_weights({"whitening.mean": [1024], "whitening.matrix": [1024, 32]})
+    model = cascade(features=Features(reader, whitening), is_corrected=False)
+    write_onnx(model, STATEMENT, tmp_path / "model.onnx")
+    shapes = [tuple(own.dims) for own in onnx.load(tmp_path / "model.onnx").graph.initializer]
+    matrices = sum(own.shape == (128, 128) for own in wide.network.parameters())
+    assert shapes.count((128, 128)) == matrices > 0 and shapes.count((128, 3, 28, 28)) == 1
+
+
+@pytest.mark.parametrize("name", ["3d", "head", "thin"])
 def test_a_bundle_agrees_with_label(name, models, expected, scan, tmp_path, python_without_medpriv):
     output = tmp_path / "bundle"
     assert medpriv("export", "--model", models[name], "--format", "bundle", "--output", output) == 0

@@ -30,6 +30,16 @@ def test_a_stock_config_has_its_own_output_and_declares_no_test_patient_public(p
     assert (config.output.name, config.data.test_is_public) == (path.stem, None)
 
 
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [("cascade", "facebook/dinov2-small"), ("probe", "facebook/dinov2-small"), ("pate", None)],
+)
+def test_a_method_that_needs_a_backbone_gets_the_default(tmp_path, method, name):
+    (tmp_path / "c.yaml").write_text(f"method: {method}")
+    backbone = load_config(tmp_path / "c.yaml").model.backbone
+    assert (backbone and backbone.name) == name
+
+
 def test_every_setting_is_in_the_reference():
     reference = (ROOT / "docs/config.md").read_text()
     names = {key.rpartition(".")[2] for key in config_keys()}
@@ -37,8 +47,9 @@ def test_every_setting_is_in_the_reference():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["hippocampus_probe", "lgg_dpsgd"])
+@pytest.mark.parametrize("name", ["hippocampus_probe", "lgg_dpsgd", "heart"])
 def test_a_stock_config_scores_its_own_public_cohort_openly(name, real_data, tmp_path):
-    overrides = {"data.cases": real_data / name.partition("_")[0] / "cases.csv"}
+    cohort = load_config(STOCK / f"{name}.yaml").data.cases.parent.name
+    overrides = {"data.cases": real_data / cohort / "cases.csv"}
     setup = OneMachine(load_config(STOCK / f"{name}.yaml", overrides))
     assert setup.wire(RunFolder(tmp_path), tmp_path, no_progress).test_is_public

@@ -84,7 +84,7 @@ def test_the_model_folder_labels_on_its_own(probed, cohort, tmp_path, monkeypatc
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     model = shutil.copytree(probed / "release/model", tmp_path / "copy")
-    assert json.loads((model / "model.json").read_text())["format"] == 2
+    assert json.loads((model / "model.json").read_text())["format"] == 3
     assert label(model, cohort.parent / "images/test", tmp_path / "masks").any()
 
 

@@ -16,6 +16,7 @@ METHOD = Method(
     "everything here was made from the noisy sum and the public scans.",
     sent="One sum of its patients' summaries.",
     needs_backbone=True,
+    is_allowed_by_default=True,
     gives_styles=True,
     first_kind="probe request",
 )

@@ -5,7 +5,7 @@ many numbers there are. So it is at most 1 long, and an empty record votes zero.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import torch
@@ -13,6 +13,7 @@ from pydantic import Field
 
 from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
+from medpriv.methods.validation.cascades import count_layers
 from medpriv.models.model import AveragedModel, HeadModel, Model, ModelSpec, Segmenter, new_network
 from medpriv.models.settings import NetworkSpec, TrainingSpec
 from medpriv.rounds.messages import Tensors, below, weights_for
@@ -66,6 +67,9 @@ class ValidationRequest(Request):
 
     def networks(self) -> list[tuple[NetworkSpec, TrainingSpec | None, FeatureSpec | None]]:
         return [(spec.network, None, spec.features) for spec in self.specs]
+
+    def further_weights(self) -> Iterator[int]:
+        return (count_layers(spec.cascade, self.task) for spec in self.specs if spec.cascade)
 
     @staticmethod
     def setup_of(models: Sequence[Segmenter]) -> Tensors:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from medpriv.methods.validation.cascades import redrawing_cost
 from medpriv.methods.validation.request import ValidationRequest
 from medpriv.models.cost import Cost, SiteSizes, inference
 from medpriv.models.metrics import mean_dice, overlaps_by_patient
@@ -29,6 +30,8 @@ class ValidationSite(SiteHalf[ValidationRequest]):
             if not spec.features:
                 one = inference(spec.network, site.scans.working_shape(spec.task), spec.task)
                 whole += one.times(site.scans.count)
+            elif spec.cascade:
+                whole += redrawing_cost(spec.cascade, spec.features, spec.task, site)
         return Cost(), replace(whole, disk=0)
 
     def check(self, stage: Stage, setup: Tensors) -> None:

@@ -48,7 +48,7 @@ def test_a_site_loads_only_the_backbones_in_its_policy(apart, backbone, monkeypa
     assert set(loaded) == {str(other.resolve())}
 
 
-def test_a_site_refuses_a_probe_unless_its_policy_names_it(apart, backbone, capsys):
+def test_a_site_refuses_a_probe_that_its_policy_leaves_out(apart, backbone, capsys):
     ask(apart, backbone)
     configure("SiteA", {"methods": ["pate", "federated"]})
     require_refusal("policy.methods", capsys)
