@@ -64,7 +64,7 @@ def cascades(tmp_path_factory):
     shutil.copy(FORMAT1 / "privacy.json", root)
     models = {
         "outline": cascade(THIN, CLASSES, is_corrected=False),
-        "thin": cascade(THIN, REGIONS),
+        "thin": cascade(THIN, REGIONS, seed=1),
         "flat": AveragedModel([cascade(FLAT, CLASSES, seed=n) for n in (0, 1)], [3, 2], "ab"),
     }
     for name, model in models.items():

@@ -30,7 +30,7 @@ def test_without_noise_cascades_get_their_true_scores(config, tmp_path, monkeypa
     spec = PhantomSpec(sites=1, patients_per_site=1, public=0, test=0, size=24, validation=2)
     cases, models = write_phantoms(spec, tmp_path / "cohort"), [tmp_path / "a", tmp_path / "b"]
     cascade(FLAT).save(models[0], STATEMENT)
-    cascade(THIN, is_corrected=False).save(models[1], STATEMENT)
+    cascade(THIN, is_corrected=False, seed=2).save(models[1], STATEMENT)
     places = ["--config", config, "--data.cases", cases, "--output", tmp_path / "scores"]
     assert medpriv("validate", *places, "--model", *models) == 0
     found = [score["dice"] for score in validation_of(tmp_path / "scores")["models"]]
