@@ -95,7 +95,7 @@ class ValidationRequest(Request):
 
 def _member(member: Member, own: Tensors, find_features: FindFeatures) -> Model:
     spec = member.spec
-    features = spec.features and find_features(spec.features, own)
+    features = find_features(spec.features, own) if spec.features else None
     (network := new_network(spec, features)).load_state_dict(weights_for(network, own))
     model = HeadModel(spec, network, features) if features else Model(spec, network)
     if model.digest() != member.sha256:
