@@ -53,7 +53,7 @@ class Builder:
             spacings.append(spacing)
             tissues.append(spacing * [part.stop - part.start for part in tissue])
             extents.append(spacing * found.pieces[0].extent if found.pieces else tissues[-1])
-        least = max(sizing.least_score(peaks, false), usual.least_score * is_sometimes_absent)
+        least = sizing.least_score(peaks, false, usual.least_score * is_sometimes_absent)
         window = sizing.window_for(*map(np.array, (spacings, tissues, extents)))
         cascade = CascadeSpec(
             window=window, token_width=finder.features.reader.width, is_corrected=False

@@ -111,15 +111,10 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
 
     def pins(self) -> dict[str, str]:
         scans = " ".join(public.identity.sha256 for public in self.study.scans)
-        return (
-            super().pins()
-            | self.maker.training_pin()
-            | {
-                "the public scans or the model's settings": digest(
-                    [scans, self.recipe.model.digest()]
-                )
-            }
-        )
+        own = {
+            "the public scans or the model's settings": digest([scans, self.recipe.model.digest()])
+        }
+        return super().pins() | self.maker.training_pin() | own
 
     def begin(self, stage: Stage, state: Tensors) -> tuple[Tensors, Tensors]:
         if stage.name == SURVEY:
@@ -218,7 +213,7 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
 
     def _next_model(self, stage: Stage, state: Tensors) -> HeadModel:
         if stage.name == OUTLINE:
-            is_absent = self._survey(state).is_sometimes_absent
+            is_absent = self._is_taught(state) and self._survey(state).is_sometimes_absent
             model = self._builder.with_window(self._model(state), is_sometimes_absent=is_absent)
         else:
             model = self._builder.with_student(self._model(state), f"Student to {stage.name}")

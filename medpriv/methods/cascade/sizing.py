@@ -1,7 +1,7 @@
 """How a cascade fits itself to a task, from public numbers and the public scans."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -53,7 +53,12 @@ def false_peaks(scores: torch.Tensor, labels: torch.Tensor, slice_mm: float) -> 
     return [float(scores[..., slabs == number].max()) for number in range(1, count + 1)]
 
 
-def least_score(peaks: Sequence[float], false: Iterable[float]) -> float:
-    """Return the score below which a scan is taken to hold nothing."""
-    usual = float(np.median(peaks))
-    return max(0.5 * usual, float(np.quantile([0, *false], 0.85)))
+def least_score(peaks: Sequence[float], false: Sequence[float], floor: float) -> float:
+    """Return the score below which a scan is taken to hold nothing.
+
+    Where there are clear slabs, nearly all must stay empty. No ``floor`` may empty a usual scan.
+    """
+    least = 0.4 * np.median(peaks)
+    if false:
+        least = max(0.55 * np.median(peaks), np.quantile(false, 0.85))
+    return float(max(least, min(floor, 0.8 * np.quantile(peaks, 0.75))))

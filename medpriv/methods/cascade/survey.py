@@ -68,6 +68,8 @@ class Survey:
     def of(cls, answers: NoisySum) -> Self:
         mean, noise = answers.mean[0], answers.noise_on_mean
         weight, _ = _weights(len(votes := mean[2:]))
-        several, absent = ((mean[:2] / weight + 1) / 2 - 1.5 * noise / (2 * weight)).tolist()
+        (several, absent), unsure = ((mean[:2] / weight + 1) / 2).tolist(), noise / (2 * weight)
         useful = votes + 1.5 * noise >= min(votes.max(), votes.max() / 2)
-        return cls(several < _RARE, absent > 0, useful.nonzero()[:, 0].tolist())
+        return cls(
+            several < _RARE + 1.5 * unsure, absent > 3 * unsure, useful.nonzero()[:, 0].tolist()
+        )

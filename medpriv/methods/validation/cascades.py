@@ -10,7 +10,7 @@ from medpriv.features.settings import FeatureSpec
 from medpriv.models import cost
 from medpriv.models.cascade.layers import Layers, correction_sizes, outline_sizes
 from medpriv.models.cascade.student import Student
-from medpriv.models.cascade.windows import _MOST_WINDOWS
+from medpriv.models.cascade.windows import MOST_WINDOWS
 from medpriv.models.cost import Cost, SiteSizes
 from medpriv.models.settings import CascadeSpec, WindowSpec
 from medpriv.volumes.scans import Task
@@ -37,7 +37,7 @@ def redrawing_cost(spec: CascadeSpec, features: FeatureSpec, task: Task, site: S
         maps += sum(correction_sizes(task).values())
         arithmetic = voxels * _student_operations(window, task)
     one += Cost(voxels * maps * cost.ACTIVATION + arithmetic * cost.OPERATION, 16 * voxels * maps)
-    return one.times(_MOST_WINDOWS * scans.count)
+    return one.times(MOST_WINDOWS * scans.count)
 
 
 @cache
