@@ -14,8 +14,6 @@ from medpriv.volumes.scans import Task
 
 #: How large a weight on each kind of map is expected to be.
 _EXPECTED = {"guides": 1.5, "local": 1.0, "student": 0.6, "tokens": 0.3, "positions": 0.3}
-# A window that does not follow the finder is a crop, in which a position says much more.
-_EXPECTED_IN_A_CROP = _EXPECTED | {"positions": 1.2}
 _SAMPLED_VOXELS = 20_000
 _LAST_RATE = 0.3  # Of the first.
 # The noise on the mean of a whole stage at which a weight of 1 is damped by half.
@@ -38,7 +36,9 @@ class Fitting:
 
     def basis(self, weights: torch.Tensor) -> torch.Tensor:
         """Return each class's axes. A step along any moves its unsure voxels about equally."""
-        by_kind = _EXPECTED if any(self.window.size_mm) else _EXPECTED_IN_A_CROP
+        # Along an axis on which the window does not follow the finder, a position says more.
+        fixed = self.window.size_mm[: len(self.window.patch)].count(None)
+        by_kind = _EXPECTED | {"positions": _EXPECTED["positions"] * (1 + fixed)}
         expected = torch.cat([torch.full((n,), by_kind[kind]) for kind, n in self.sizes.items()])
         curvature = torch.zeros(len(weights), len(expected), len(expected))
         for description in self.public:

@@ -56,9 +56,10 @@ def false_peaks(scores: torch.Tensor, labels: torch.Tensor, slice_mm: float) -> 
 def least_score(peaks: Sequence[float], false: Sequence[float], floor: float) -> float:
     """Return the score below which a scan is taken to hold nothing.
 
-    Where there are clear slabs, nearly all must stay empty. No ``floor`` may empty a usual scan.
+    Nearly all clear slabs should stay empty, but neither they nor ``floor`` may empty a usual scan.
     """
     least = 0.4 * np.median(peaks)
     if false:
         least = max(0.55 * np.median(peaks), np.quantile(false, 0.85))
+        least = min(least, 0.75 * np.quantile(peaks, 0.25))
     return float(max(least, min(floor, 0.8 * np.quantile(peaks, 0.75))))
