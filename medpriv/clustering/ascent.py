@@ -11,6 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import entr
 
 from medpriv.clustering.cases import Array, Beliefs, CompactCases, Errors
+from medpriv.clustering.gaussian import GaussianErrors
 
 PRIOR_CHOICES = 0.5  # Added to a client's count of each style, so that no preference is zero.
 _STEPS_FOR_A_START = 8
@@ -23,14 +24,12 @@ class Clients(NamedTuple):
     preferences: Array
     errors: Errors
 
-    def log_prior(self) -> float:
-        return PRIOR_CHOICES * float(np.log(self.preferences).sum()) + self.errors.log_prior()
-
 
 class Fitted(NamedTuple):
     """The result of a fit from one start."""
 
-    clients: Clients
+    preferences: Array
+    errors: GaussianErrors
     #: Each report's share in each style, by case.
     shares: Array
     objective: list[float]
@@ -63,26 +62,30 @@ class Ascent:
         state = rows.best(clients, [self._settle(rows, clients, s, self.max_steps) for s in starts])
         return state.shares[rows.leaders(state.scores)]
 
-    def fit(self, clients: Clients, cases: CompactCases) -> Fitted:
+    def fit(self, preferences: Array, errors: GaussianErrors, cases: CompactCases) -> Fitted:
+        clients = Clients(preferences, errors)
         rows = _Rows(cases, styles := clients.preferences.shape[1])
         state = rows.evaluate(clients, rows.guess(clients, self.rng, first=True))
         history: list[float] = []
         fresh = styles == 1
         for step in range(self.max_steps):
             total, weights = rows.weigh(state.scores, softly=self.variational)
-            history.append(total + clients.log_prior())
+            prior = PRIOR_CHOICES * float(np.log(clients.preferences).sum()) + errors.log_prior()
+            history.append(total + prior)
             stalled = step > 0 and history[-1] - history[-2] < self.tolerance * cases.present.sum()
             if stalled and (fresh or styles == 1):
-                return Fitted(clients, state.shares[rows.leaders(state.scores)], history, True)
+                best = state.shares[rows.leaders(state.scores)]
+                return Fitted(clients.preferences, errors, best, history, True)
             shares = rows.update(clients, state.beliefs)
             choices = np.tensordot(weights, shares, 1)[:-1] + PRIOR_CHOICES
-            errors = clients.errors.refit(rows.cases, shares, state.beliefs, weights)
+            errors = errors.refit(rows.cases, shares, state.beliefs, weights)
             clients = Clients(choices / choices.sum(1, keepdims=True), errors)
             if fresh := styles > 1 and (stalled or step in _REFRESHES):
                 state = self._refresh(rows, clients, shares)
             else:
                 state = rows.evaluate(clients, shares)
-        return Fitted(clients, state.shares[rows.leaders(state.scores)], history, False)
+        best = state.shares[rows.leaders(state.scores)]
+        return Fitted(clients.preferences, errors, best, history, False)
 
     def _refresh(self, rows: "_Rows", clients: Clients, shares: Array) -> _State:
         """Let each case leave a local optimum, or swap styles that it has mixed up."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +26,21 @@ class Reports(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return next(report.shape for report in self.reports if report is not None)
+
+
+class Review(NamedTuple):
+    """One case's labels, and what they rest on. Clients are given by their index."""
+
+    #: By style, as ``predict`` returns them.
+    labels: Array
+    #: Each client's probability of each style.
+    shares: Array
+    #: By style: ``drawn`` by its readers, ``corrected``, ``derived`` from another, or a ``copy``.
+    origins: list[str]
+    #: The clients whose masks were left out, and why.
+    blunders: dict[int, str]
+    #: Clients whose masks contradict each other, with no other mask to decide.
+    disputed: list[int]
 
 
 class CompactCases(NamedTuple):
@@ -61,21 +76,12 @@ class Errors(Protocol):
 
     def expect(self, cases: CompactCases, shares: Array) -> Beliefs: ...
 
-    def refit(self, cases: CompactCases, shares: Array, beliefs: Beliefs, weights: Array) -> Self:
-        """Return the parameters that are best for these beliefs."""
-
-    def log_prior(self) -> float: ...
-
     def distances(self, cases: CompactCases) -> Array:
         """Return how far each two reports of a case lie apart."""
-
-    def foresee(self, cases: CompactCases, shares: Array, client: int) -> Array:
-        """Score how well each style of each case predicts the report of a held-out client."""
 
     def labels(self, case: Reports, shares: Array) -> Array:
         """Return one case's label in each style."""
 
-    def reordered(self, order: Array) -> Self: ...
 
 
 def _stack_padded(arrays: Sequence[Array]) -> Array:

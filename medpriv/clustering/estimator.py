@@ -2,34 +2,39 @@
 
 import hashlib
 import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 from scipy.optimize import linear_sum_assignment
 
 from medpriv.clustering.ascent import Ascent, Clients, Fitted
-from medpriv.clustering.cases import Array, CompactCases, Errors, Reports
+from medpriv.clustering.cases import Array, CompactCases, Reports, Review
+from medpriv.clustering.fusion import MaskStyles, measure
+from medpriv.clustering.grouping import Grouper, Grouping
+from medpriv.clustering.pairs import Pairs
 from medpriv.clustering.gaussian import GaussianErrors, compact_numbers
 from medpriv.clustering.inputs import Feedback, read_cases
-from medpriv.clustering.masks import MaskErrors, compact_masks
+from medpriv.clustering.stored_masks import MaskErrors, compact_masks
 from medpriv.clustering.search import best_supported, fit_styles
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import read_json, write_json
 from medpriv.support.spec import Count, Positive, Spec
 
-#: Format 1 has no label numbers.
-FORMAT = 2
+#: Format 1 has no label numbers. Formats 1 and 2 describe masks as ``stored_masks`` does.
+FORMAT = 3
+_MOST_STYLES = 1000
 _MOST_AUTOMATIC_STYLES, MOST_CLASSES, _STARTS_PER_CASE = 5, 32, 10
 
 
 class _Settings(Spec):
     """The checked arguments of ``LabelClustering``."""
 
-    n_styles: Count | Literal["auto"]
+    n_styles: Annotated[int, Field(ge=1, le=_MOST_STYLES)] | Literal["auto"]
     error_model: Literal["gaussian", "bernoulli"]
     optimiser: Literal["variational", "descent"]
     merge_styles: bool
@@ -48,10 +53,10 @@ class LabelClustering:
         styles = model.predict(reports)
 
     Args:
-        n_styles: How many styles to return, or ``auto`` to choose by held-out reports.
+        n_styles: How many styles to return, or ``auto`` for as many as the cases support.
         error_model: ``gaussian`` for numbers and codes, ``bernoulli`` for masks.
-        optimiser: ``descent`` keeps one best guess of every label and of every correction's style.
-            ``variational`` carries their uncertainty.
+        optimiser: For numbers, ``descent`` keeps one best guess of every label and of every
+            correction's style. ``variational`` carries their uncertainty.
         merge_styles: For masks, repeat a style rather than return one that the cases do not
             support.
         restarts: Starts of the fit, of which the best is kept.
@@ -73,7 +78,7 @@ class LabelClustering:
         seed: int = 0,
     ) -> None:
         self._settings = _Settings.from_arguments(locals(), "LabelClustering")
-        self._clients: Clients | None = None
+        self._clients: Clients | MaskStyles | None = None
         #: The distinct style behind each returned one.
         self._columns = np.zeros(0, int)
         self._corrections: dict[bytes, Reports] = {}
@@ -111,18 +116,18 @@ class LabelClustering:
         known_noise: Any = 0.0,
     ) -> Self:
         """Learn from (cases, clients, ...) reports. ``known_noise`` is a floor for ``noise_``."""
-        rows, corrections, classes = [], {}, 2
-        for case in read_cases(predictions, present, feedback, masks=self._masks):
-            classes = max(classes, self._count_classes(case, MOST_CLASSES))
-            rows.append(self._compact(case, classes))
-            if case.corrector >= 0:
-                corrections[_fingerprint(case)] = Reports(case.reports[-1:], case.corrector)
-        fitted = self._search(CompactCases.stack(rows), classes, known_noise)
-        preferences, errors = fitted.clients
-        order = np.argsort(-preferences.sum(0), kind="stable")
-        self._clients = Clients(preferences[:, order], errors.reordered(order))
-        asked = self._settings.n_styles
-        self._columns = np.arange(len(order) if asked == "auto" else asked) % len(order)
+        corrections: dict[bytes, Reports] = {}
+
+        def cases() -> Iterator[Reports]:
+            for case in read_cases(predictions, present, feedback, masks=self._masks):
+                self._check_classes(case, MOST_CLASSES)
+                if case.corrector >= 0:
+                    corrections[_fingerprint(case)] = Reports(case.reports[-1:], case.corrector)
+                yield case
+
+        fitted = self._fit_masks(cases()) if self._masks else self._fit_numbers(cases(), known_noise)
+        asked, found = self._settings.n_styles, self.distinct_styles_
+        self._columns = np.arange(found if asked == "auto" else asked) % found
         self._corrections = corrections
         self.objective_, self.converged_ = fitted.objective, fitted.converged
         if not fitted.converged:
@@ -144,15 +149,28 @@ class LabelClustering:
         self, predictions: Any, present: Any = None, *, feedback: Feedback | None = None
     ) -> Array:
         """Return (cases, styles, ...) labels. A case that ``fit`` saw corrected stays corrected."""
-        labels = [self._label(*pair) for pair in self._infer(predictions, present, feedback)]
+        labels = [case.labels for case in self.review(predictions, present, feedback=feedback)]
         if len({label.shape for label in labels}) > 1:
             raise MedprivError("These cases differ in shape. Predict them one at a time.")
         return np.stack(labels) if len(labels) > 1 else labels[0][None]
 
     def assign(self, predictions: Any, present: Any = None) -> Array:
         """Return each report's probability of each style, as (cases, clients, styles)."""
-        shares = [shares[:-1] for _, shares in self._infer(predictions, present, None)]
-        return self._by_column(np.stack(shares))
+        return np.stack([case.shares for case in self.review(predictions, present)])
+
+    def review(
+        self, predictions: Any, present: Any = None, *, feedback: Feedback | None = None
+    ) -> Iterator[Review]:
+        """Yield each case's labels, with where they come from and which masks were left out."""
+        fitted, cases = self._fitted, self._read(predictions, present, feedback)
+        reviews = (map(fitted.review, cases) if isinstance(fitted, MaskStyles) else self._infer(fitted, list(cases)))
+        for case in reviews:
+            origins = [
+                "copy" if style in self._columns[:column] else case.origins[style]
+                for column, style in enumerate(self._columns)
+            ]
+            labels, shares = case.labels[self._columns], self._by_column(case.shares)
+            yield case._replace(labels=labels, shares=shares, origins=origins)
 
     @property
     def preferences_(self) -> Array:
@@ -165,26 +183,34 @@ class LabelClustering:
     @property
     def noise_(self) -> Array:
         """Each client's standard deviation or, for masks, their mean error rate over classes."""
-        errors: Any = self._fitted.errors
-        return np.asarray(errors.error_rates if self._masks else errors.noise)
+        if self._masks:
+            return 1 - self.confusion_.diagonal(axis1=1, axis2=2).mean(1)
+        return np.asarray(self._parameters["noise"])
+
+    @property
+    def outline_error_(self) -> Array:
+        """For masks, how far each client's outline strays from their style, in voxels."""
+        if not isinstance(fitted := self._fitted, MaskStyles):
+            raise AttributeError("only a mask model of format 3 has outline_error_")
+        return np.sqrt(fitted.model.variances)
 
     @property
     def confusion_(self) -> Array:
         """For masks, the chance of each report by client, true class and reported class."""
-        if not isinstance(errors := self._fitted.errors, MaskErrors):
+        if not self._masks:
             raise AttributeError("only error_model='bernoulli' has confusion_")
-        return errors.confusion
+        return np.asarray(self._parameters["confusion"])
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the clients' parameters as JSON. No label or correction is stored."""
-        errors: Any = self._fitted.errors
+        earlier = self._masks and not isinstance(self._fitted, MaskStyles)
         content = {
-            "format": FORMAT,
+            "format": 2 if earlier else FORMAT,
             "settings": self._settings.model_dump(),
             "clients": self.client_names,
             "styles": self._columns.tolist(),
             "preferences": self._fitted.preferences.tolist(),
-            "errors": {name: np.asarray(value).tolist() for name, value in asdict(errors).items()},
+            "errors": {name: np.asarray(value).tolist() for name, value in self._parameters.items()},
         }
         write_json(
             Path(path), content | ({"labels": self.label_numbers} if self.label_numbers else {})
@@ -196,8 +222,12 @@ class LabelClustering:
         try:
             model = cls(**content["settings"])
             values: Any = {k: np.array(v)[()] for k, v in content["errors"].items()}
-            errors = (MaskErrors if model._masks else GaussianErrors)(**values)
-            model._clients = Clients(np.array(content["preferences"], float), errors)
+            preferences = np.array(content["preferences"], float)
+            if model._masks and content["format"] > 2:
+                model._clients = MaskStyles.restored(preferences, **values)
+            else:
+                errors = (MaskErrors if model._masks else GaussianErrors)(**values)
+                model._clients = Clients(preferences, errors)
             model._columns, model.client_names = np.array(content["styles"]), content["clients"]
             model.label_numbers = list(map(int, content.get("labels", ())))
         except (KeyError, TypeError, ValueError) as error:
@@ -209,7 +239,7 @@ class LabelClustering:
         return self._settings.error_model == "bernoulli"
 
     @property
-    def _fitted(self) -> Clients:
+    def _fitted(self) -> Clients | MaskStyles:
         if self._clients is None:
             raise MedprivError("Call fit, from_parameters or load first.")
         return self._clients
@@ -219,55 +249,75 @@ class LabelClustering:
         variational, rng = settings.optimiser == "variational", np.random.default_rng(settings.seed)
         return Ascent(variational, _STARTS_PER_CASE, settings.max_steps, settings.tolerance, rng)
 
-    def _search(self, cases: CompactCases, classes: int, known_noise: Any) -> Fitted:
-        ascent, clients, most = self._ascent(), cases.present.shape[1] - 1, self._settings.n_styles
+    @property
+    def _parameters(self) -> dict[str, Any]:
+        fitted: Any = self._fitted
+        return fitted.stored() if isinstance(fitted, MaskStyles) else asdict(fitted.errors)
 
-        def fit(styles: int) -> Fitted:
-            errors: Errors = MaskErrors.start(cases, styles, classes)
-            if not self._masks:
-                floor = np.broadcast_to(np.asarray(known_noise, float), clients)
-                errors = GaussianErrors.start(cases, floor, variational=ascent.variational)
-            return fit_styles(ascent, errors, cases, styles, self._settings.restarts)
+    def _most_styles(self, clients: int) -> int:
+        asked = self._settings.n_styles
+        return min(_MOST_AUTOMATIC_STYLES if asked == "auto" else asked, clients)
 
-        if most != "auto" and not (self._masks and self._settings.merge_styles):
-            return fit(most)
-        most = min(_MOST_AUTOMATIC_STYLES if most == "auto" else most, clients)
-        return best_supported([fit(styles) for styles in range(1, most + 1)], cases)
+    def _fit_masks(self, cases: Iterable[Reports]) -> Grouping:
+        settings, measured = self._settings, []
+        rng = np.random.default_rng(settings.seed)
+        for case in cases:
+            measured.append(measure(case, rng))
+        raters = len(case.reports) - 1
+        pairs = Pairs.join([each.raters for each in measured], [each.gaps for each in measured])
+        grouper = Grouper(pairs, raters, settings.restarts, settings.max_steps, settings.tolerance, rng)
+        merge = settings.merge_styles or settings.n_styles == "auto"
+        fitted = grouper.fit(self._most_styles(raters), merge=merge)
+        self._clients = MaskStyles.of(fitted, measured)
+        return fitted
 
-    def _count_classes(self, case: Reports, most: int) -> int:
+    def _fit_numbers(self, reports: Iterable[Reports], known_noise: Any) -> Fitted:
+        cases = CompactCases.stack([compact_numbers(case) for case in reports])
+        ascent, clients = self._ascent(), cases.present.shape[1] - 1
+        floor = np.broadcast_to(np.asarray(known_noise, float), clients)
+        errors = GaussianErrors.start(cases, floor, variational=ascent.variational)
+        asked = self._settings.n_styles
+        counts = range(1, self._most_styles(clients) + 1) if asked == "auto" else [asked]
+        fits = [fit_styles(ascent, errors, cases, n, self._settings.restarts) for n in counts]
+        fitted = best_supported(fits, cases) if asked == "auto" else fits[0]
+        order = np.argsort(-fitted.preferences.sum(0), kind="stable")
+        self._clients = Clients(fitted.preferences[:, order], fitted.errors)
+        return fitted
+
+    def _check_classes(self, case: Reports, most: int) -> None:
         reports = (report for report in case.reports if report is not None and self._masks)
         if (highest := max((int(report.max()) for report in reports), default=0)) >= most:
             raise MedprivError(
                 f"A mask holds label {highest}, but only 0 to {most - 1} can be used."
             )
-        return highest + 1
 
-    def _compact(self, case: Reports, classes: int) -> CompactCases:
-        return compact_masks(case, classes) if self._masks else compact_numbers(case)
-
-    def _infer(
-        self, predictions: Any, present: Any, feedback: Feedback | None
-    ) -> list[tuple[Reports, Array]]:
-        clients, cases = self._fitted, []
+    def _read(self, predictions: Any, present: Any, feedback: Feedback | None) -> Iterator[Reports]:
+        clients = len(self._fitted.preferences)
         classes = self.confusion_.shape[1] if self._masks else 1
         for case in read_cases(predictions, present, feedback, masks=self._masks):
-            if len(case.reports) - 1 != len(clients.preferences):
-                raise MedprivError(f"This model knows exactly {len(clients.preferences)} clients.")
-            self._count_classes(case, classes)
+            if len(case.reports) - 1 != clients:
+                raise MedprivError(f"This model knows exactly {clients} clients.")
+            self._check_classes(case, classes)
             known = self._corrections and case.corrector < 0
             if known and (earlier := self._corrections.get(_fingerprint(case))):
                 case = Reports([*case.reports[:-1], *earlier.reports], earlier.corrector)
-            cases.append(case)
-        compact = CompactCases.stack([self._compact(case, classes) for case in cases])
-        return list(zip(cases, self._ascent().infer(clients, compact), strict=True))
+            yield case
 
-    def _label(self, case: Reports, shares: Array) -> Array:
-        errors = self._fitted.errors
-        labels = errors.labels(case, shares)
-        if (correction := case.reports[-1]) is not None:
-            alone = Reports([*[None] * (len(shares) - 1), correction], -1)
-            labels[shares[-1].argmax()] = errors.labels(alone, shares)[0]
-        return labels[self._columns]
+    def _infer(self, clients: Clients, cases: list[Reports]) -> Iterator[Review]:
+        errors = clients.errors
+        compact = [
+            compact_masks(case, errors.classes) if isinstance(errors, MaskErrors) else compact_numbers(case)
+            for case in cases
+        ]
+        inferred = self._ascent().infer(clients, CompactCases.stack(compact))
+        for case, shares in zip(cases, inferred, strict=True):
+            labels = errors.labels(case, shares)
+            origins = ["drawn" if total > 0.5 else "derived" for total in shares.sum(0)]
+            if (correction := case.reports[-1]) is not None:
+                alone = Reports([*[None] * (len(shares) - 1), correction], -1)
+                labels[shares[-1].argmax()] = errors.labels(alone, shares)[0]
+                origins[shares[-1].argmax()] = "corrected"
+            yield Review(labels, shares[:-1], origins, {}, [])
 
     def _by_column(self, values: Array) -> Array:
         """Split a repeated style's probability evenly between its copies."""

@@ -113,9 +113,6 @@ class GaussianErrors:
             means = means.mean() + (means - means.mean()) * np.sqrt(1 + posterior.scatter / apart)
         return (means + centre).reshape(len(means), *case.shape)
 
-    def reordered(self, order: Array) -> Self:
-        return self
-
     @property
     def _variances(self) -> Array:
         return np.append(self.noise, _CORRECTION_NOISE * self.usual_noise) ** 2

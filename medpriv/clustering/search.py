@@ -1,20 +1,17 @@
-"""Fitting from several starts, and choosing how many styles the cases support."""
-
-from itertools import combinations
+"""Fitting numbers from several starts, and choosing how many styles the cases support."""
 
 import numpy as np
 from scipy.special import logsumexp
 
-from medpriv.clustering.ascent import PRIOR_CHOICES, Ascent, Clients, Fitted, distances_to_seeds
-from medpriv.clustering.cases import Array, CompactCases, Errors
-from medpriv.clustering.masks import MaskErrors
+from medpriv.clustering.ascent import PRIOR_CHOICES, Ascent, Fitted, distances_to_seeds
+from medpriv.clustering.cases import Array, CompactCases
+from medpriv.clustering.gaussian import GaussianErrors
 
 _LEAST_GAIN = 0.03  # In mean log score per report.
-_LEAST_SIZE_GAP, _ONE_SIDED = 0.2, 0.85
 
 
 def fit_styles(
-    ascent: Ascent, errors: Errors, cases: CompactCases, styles: int, restarts: int
+    ascent: Ascent, errors: GaussianErrors, cases: CompactCases, styles: int, restarts: int
 ) -> Fitted:
     """Start from groups of clients who are usually close, and keep the best fit."""
     both = cases.present[:, :, None] & cases.present[:, None]
@@ -26,10 +23,7 @@ def fit_styles(
         groups = _group_clients(usual, styles, ascent.rng)
         scatter = ascent.rng.dirichlet([3] * styles, len(usual))
         leanings = 0.8 * np.eye(styles)[groups] + 0.2 * scatter
-        fits.append(ascent.fit(Clients(leanings, errors), cases))
-    if isinstance(errors, MaskErrors) and len(usual) > styles:
-        # The objective rewards giving a careless client their own style; held-out scores do not.
-        return max(fits, key=lambda fitted: _held_out_scores(fitted, cases).sum())
+        fits.append(ascent.fit(leanings, errors, cases))
     return max(fits, key=lambda fitted: fitted.objective[-1])
 
 
@@ -39,7 +33,7 @@ def best_supported(fits: list[Fitted], cases: CompactCases) -> Fitted:
     for fitted in fits[1:]:
         gains = (new := _held_out_scores(fitted, cases)) - scores
         doubt = gains.std() / np.sqrt(len(gains)) if len(gains) else 0.0
-        if (len(gains) and gains.mean() > max(_LEAST_GAIN, 2 * doubt)) or _nested(fitted, cases):
+        if len(gains) and gains.mean() > max(_LEAST_GAIN, 2 * doubt):
             best, scores = fitted, new
     return best
 
@@ -56,30 +50,13 @@ def _group_clients(distances: Array, styles: int, rng: np.random.Generator) -> A
 def _held_out_scores(fitted: Fitted, cases: CompactCases) -> Array:
     """Score each report from the case's other reports and the client's choices in other cases."""
     scores = []
-    for client in range(len(fitted.clients.preferences)):
+    for client in range(len(fitted.preferences)):
         rows = np.flatnonzero(cases.present[:, client] & (cases.present.sum(1) > 1))
         if not len(rows):
             continue
         shares = fitted.shares[rows]
         choices = fitted.shares[:, client].sum(0) - shares[:, client] + PRIOR_CHOICES
         shares[:, client] = 0
-        foreseen = fitted.clients.errors.foresee(cases.take(rows), shares, client)
+        foreseen = fitted.errors.foresee(cases.take(rows), shares, client)
         scores.extend(logsumexp(foreseen, 1, b=choices / choices.sum(1, keepdims=True)))
     return np.array(scores)
-
-
-def _nested(fitted: Fitted, cases: CompactCases) -> bool:
-    """Say if all styles differ steadily in size, which reveals even a style of one client."""
-    errors = fitted.clients.errors
-    if not isinstance(errors, MaskErrors):
-        return False
-    weights = fitted.shares[:, :-1] / errors.error_rates[:, None] ** 2
-    support = weights.sum(1)[..., None]
-    means = weights.swapaxes(1, 2) @ (cases.values[:, :-1] > 0) / support.clip(min=1e-9)
-    for first, second in combinations(range(means.shape[1]), 2):
-        counts = cases.weights * (fitted.shares.sum(1)[:, [first, second]].min(1) > 0.5)[:, None]
-        gap, union = means[:, first] - means[:, second], means[:, [first, second]].max(1)
-        net, gross, size = (float((part * counts).sum()) for part in (gap, abs(gap), union))
-        if abs(net) <= max(_LEAST_SIZE_GAP * size, _ONE_SIDED * gross):
-            return False
-    return True

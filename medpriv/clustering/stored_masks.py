@@ -1,4 +1,4 @@
-"""Errors in masks.
+"""Labelling with the mask models of formats 1 and 2. No such model is fitted any more.
 
 Each voxel has a consensus class. Each style turns that into its own class by its ``habits``, and
 a client turns their style's class into a report by their ``confusion``. With two classes, that
@@ -6,18 +6,14 @@ matrix's diagonal is the client's specificity and sensitivity. With one style, t
 Voxels on which the clients vote alike share a pattern, and are worked out once.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from medpriv.clustering.cases import Array, Beliefs, CompactCases, Reports
 
 _CORRECTION_ERROR = 1e-30
-# Both priors count voxels. The clients' prior grows with the number of cases, so that a bias that
-# recurs is explained as a style rather than as error.
-_CLIENT_PRIOR_A_CASE, _STYLE_PRIOR = 3.0, 0.5
-_SHARPNESS, _LEAST_DISAGREEMENT = 4.0, 0.02
 _PATTERNS_AT_ONCE = 2**14
 #: Neighbouring voxels err together, so a case counts as only this many independent ones.
 INDEPENDENT_VOXELS = 70.0
@@ -29,9 +25,6 @@ class _Posterior(NamedTuple):
 
     log_evidence: Array
     styles: Array
-    #: The factors of the joint belief in the consensus and a style's class.
-    upward: Array
-    downward: Array
 
 
 @dataclass(frozen=True)
@@ -45,20 +38,9 @@ class MaskErrors:
     prevalence: Array
     client_prior: Array
 
-    @classmethod
-    def start(cls, cases: CompactCases, styles: int, classes: int) -> Self:
-        usual, reports = _mostly_right(classes), cases.present[:, :-1].sum(0)
-        confusion, habits = np.stack([usual] * len(reports)), np.stack([usual] * styles)
-        client_prior = _CLIENT_PRIOR_A_CASE * reports.clip(min=1)[:, None, None]
-        return cls(confusion, habits, np.full(classes, 1 / classes), client_prior)
-
     @property
     def classes(self) -> int:
         return len(self.prevalence)
-
-    @property
-    def error_rates(self) -> Array:
-        return 1 - self.confusion.diagonal(axis1=1, axis2=2).mean(1)
 
     def expect(self, cases: CompactCases, shares: Array) -> Beliefs:
         votes, weights = self._one_hot(cases.values), cases.weights[:, None, None]
@@ -66,37 +48,14 @@ class MaskErrors:
         (count, clients, styles), classes = shares.shape, self.classes
         truth = (posterior.styles * weights).reshape(count, styles * classes, -1)
         seen = (votes @ truth.swapaxes(1, 2)).reshape(count, clients, classes, styles, classes)
-        changes = (posterior.downward * weights) @ posterior.upward.swapaxes(2, 3) * self.habits
         evidence = (posterior.log_evidence * cases.weights).sum(1)
         fits = np.einsum("nksmy,kys->nkm", seen, self._log_confusion)
-        return Beliefs(evidence, fits, (seen, changes))
-
-    def refit(self, cases: CompactCases, shares: Array, beliefs: Beliefs, weights: Array) -> Self:
-        seen, changes = beliefs.statistics
-        reported = np.einsum("nkm,nksmy->kys", shares * weights[:, None, None], seen)[:-1]
-        changed, usual = np.tensordot(weights, changes, 1), _mostly_right(self.classes)
-        confusion = _normalised(reported + self.client_prior * usual)
-        habits = _normalised(changed + _STYLE_PRIOR * usual)
-        prevalence = _normalised(changed[0].sum(1) + 1)
-        return replace(self, confusion=confusion, habits=habits, prevalence=prevalence)
-
-    def log_prior(self) -> float:
-        logs = (self.client_prior * np.log(self.confusion)).sum(0)
-        logs += _STYLE_PRIOR * np.log(self.habits).sum(0)
-        return float((_mostly_right(self.classes) * logs).sum() + np.log(self.prevalence).sum())
+        return Beliefs(evidence, fits, ())
 
     def distances(self, cases: CompactCases) -> Array:
         votes, weights = cases.values, cases.weights[:, None]
         rows = [((votes != votes[:, [k]]) * weights).sum(2) for k in range(votes.shape[1])]
         return np.stack(rows, 1) ** 2
-
-    def foresee(self, cases: CompactCases, shares: Array, client: int) -> Array:
-        """Score by overlap, since a voxelwise likelihood would always favour more styles."""
-        drawn = self._posterior(self._one_hot(cases.values), shares).styles.argmax(2)
-        wrong = drawn != cases.values[:, [client]]
-        total = cases.weights.sum(1, keepdims=True).clip(min=1)
-        disagreement = (wrong * cases.weights[:, None]).sum(2) / total
-        return -_SHARPNESS * np.log(disagreement + _LEAST_DISAGREEMENT)
 
     def labels(self, case: Reports, shares: Array) -> Array:
         votes, marked, pattern_of = find_patterns(case, self.classes)
@@ -112,9 +71,6 @@ class MaskErrors:
         by_voxel = labels.reshape(*labels.shape[:2], -1)
         by_voxel[..., np.flatnonzero(marked)] = chances[:, first:, pattern_of]
         return labels[:, 0] if first else labels
-
-    def reordered(self, order: Array) -> Self:
-        return replace(self, habits=self.habits[order])
 
     @property
     def _log_confusion(self) -> Array:
@@ -136,15 +92,7 @@ class MaskErrors:
         consensus = joint / (total := joint.sum(1, keepdims=True))
         downward = consensus[:, None] / messages
         own = upward * (self.habits.swapaxes(1, 2) @ downward)
-        return _Posterior(np.log(total[:, 0]) + peak.sum((1, 2)), own, upward, downward)
-
-
-def _mostly_right(classes: int) -> Array:
-    return 0.8 * np.eye(classes) + 0.2 / classes
-
-
-def _normalised(counts: Array) -> Array:
-    return counts / counts.sum(-1, keepdims=True)
+        return _Posterior(np.log(total[:, 0]) + peak.sum((1, 2)), own)
 
 
 def find_patterns(case: Reports, classes: int) -> tuple[Array, Array, Array]:
