@@ -27,8 +27,9 @@ STYLES = {
     "shifted": lambda depth: np.roll(depth, 3, 0) > 0,
     "rounded": lambda depth: rounded(depth > 0),
 }
-#: The width of the errors' bumps, in voxels.
-ERRORS = {"rough": 0.7, "wavy": 2.5, "smooth": 6}
+#: The width of the errors' bumps, in voxels. ``margin`` adds one offset to the whole outline, and
+#: ``specks`` can reach any voxel.
+ERRORS = {"rough": 0.7, "wavy": 2.5, "smooth": 6, "margin": 2.5, "specks": 0}
 
 
 def rounded(mask: np.ndarray) -> np.ndarray:
@@ -62,6 +63,7 @@ def simulate(masks: list[np.ndarray], seed: int) -> tuple[dict, list, list, np.n
     styles = rng.choice(list(STYLES), count, replace=False)
     care, loyalty = rng.uniform(0.3, rng.choice([0.8, 1.5]), raters), rng.choice([1, 1, 0.85])
     care[rng.integers(raters)] = rng.uniform(2, 3)
+    bias = rng.normal(0, 0.1, raters)
     present = np.ones((12, raters), bool)
     if reading == "double":
         present = rng.random((max(40, 4 * raters), raters)).argsort(1) < 2
@@ -75,7 +77,9 @@ def simulate(masks: list[np.ndarray], seed: int) -> tuple[dict, list, list, np.n
             style = rater % count if rng.random() < loyalty else rng.integers(count)
             noise = np.roll(noise, rng.integers(100, size=depth.ndim), range(depth.ndim))
             error = rng.choice([-1, 1]) * noise[tuple(map(slice, depth.shape))] / noise.std()
-            mask = fields[style] + care[rater] * error > 0
+            error = 0.5 * error + 0.87 * rng.normal() if kind == "margin" else error
+            field = fields[style].clip(-4, 4) if kind == "specks" else fields[style]
+            mask = field + care[rater] * (error + bias[rater]) > 0
             if rng.random() < 0.05:
                 mask = [np.flip(mask), np.roll(mask, 9, 1), mask & False][rng.integers(3)]
                 blunders.append((case, rater))

@@ -1,5 +1,5 @@
 """From several raters' masks, write one mask per style and case, each rater's preferences and
-reliability, and a picture.
+reliability, a table of cases that names blunders, and a picture.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -7,6 +7,13 @@ from pathlib import Path
 
 from medpriv.cli.terminal import progress_bars, say, show_table
 from medpriv.support.errors import MedprivError
+
+_NOTES = {
+    "left_out": "mask(s) were left out as blunders",
+    "disputed": "case(s) have masks that contradict each other, and none to decide",
+    "derived": "style mask(s) had no reader, and were derived from another style",
+    "copy": "style mask(s) are copies of another style",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,7 +50,7 @@ def run(options: Namespace) -> None:
         say(f"Fitting to {len(cases)} case(s)", "dim")
         folder.fit_to_files(model, cases)
     with progress_bars() as progress:
-        folder.write_styles(model, cases, options.output, progress)
+        counts = folder.write_styles(model, cases, options.output, progress)
     header, *rows = ([str(cell) for cell in row] for row in folder.rater_table(model))
     show_table([dict(zip(header, row, strict=True)) for row in rows])
     if model.distinct_styles_ < model.preferences_.shape[1]:
@@ -51,5 +58,8 @@ def run(options: Namespace) -> None:
             f"These masks support only {model.distinct_styles_} distinct style(s), so the others "
             "are copies. --keep-styles splits them regardless."
         )
-    say(f"Masks, raters.csv and styles.png: {options.output}")
+    for kind, note in _NOTES.items():
+        if counts[kind]:
+            say(f"{counts[kind]} {note}. cases.csv names them.", "yellow")
+    say(f"Masks, raters.csv, cases.csv and styles.png: {options.output}")
     say(folder.NOT_PRIVATE, "yellow")

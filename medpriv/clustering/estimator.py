@@ -223,7 +223,7 @@ class LabelClustering:
             model = cls(**content["settings"])
             values: Any = {k: np.array(v)[()] for k, v in content["errors"].items()}
             preferences = np.array(content["preferences"], float)
-            if model._masks and content["format"] > 2:
+            if "moves" in values:
                 model._clients = MaskStyles.restored(preferences, **values)
             else:
                 errors = (MaskErrors if model._masks else GaussianErrors)(**values)

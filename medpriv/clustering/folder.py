@@ -1,7 +1,8 @@
-"""The folder that ``medpriv cluster`` writes: masks, a table of raters, a picture and the model."""
+"""The folder that ``medpriv cluster`` writes: masks, two tables, a picture and the model."""
 
 import io
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
+from medpriv.clustering.cases import Review
 from medpriv.clustering.estimator import MOST_CLASSES, LabelClustering
 from medpriv.clustering.raters import MaskFiles, RatedCase, label_warnings, labels_by_rater
 from medpriv.support.errors import MedprivError
@@ -51,26 +53,40 @@ def _numbers(model: LabelClustering) -> list[int]:
 
 def write_styles(
     model: LabelClustering, cases: Sequence[RatedCase], folder: Path, progress: Progress
-) -> None:
+) -> Counter[str]:
+    """Return how many masks were left out, disputed, derived and so on."""
     if unknown := {rater for case in cases for rater in case.masks} - set(model.client_names):
         raise MedprivError(f"The model does not know rater {min(unknown)}. Add --refit.")
     pictures, numbers = {}, _numbers(model)
     written = np.array(numbers, np.min_scalar_type(max(numbers)))
     names = _file_names([case.name for case in cases])
+    columns = [f"style{number + 1}" for number in range(model.preferences_.shape[1])]
+    table: list[list[object]] = [["case", "readers", *columns, "left_out", "disputed"]]
+    counts = Counter[str]()
     for done, case in enumerate(cases, 1):
         files = MaskFiles([case], model.client_names, numbers)
         reports = files[0]
-        chances = model.predict([reports], files.present, feedback=files.feedback())[0]
-        styles = label_maps(model, chances)
+        (review,) = model.review([reports], files.present, feedback=files.feedback())
+        styles = label_maps(model, review.labels)
+        table.append(_case_row(case, review, model.client_names))
+        counts.update(review.origins, left_out=len(review.blunders), disputed=bool(review.disputed))
         for number, mask in enumerate(styles, 1):
             write_nifti(folder / f"style{number}" / names[case.name], written[mask], case.grid)
         if done <= _CASES_PICTURED:
             pictures[case.name] = _picture([r for r in reports if r is not None], styles, case.grid)
         progress("Writing styles", done, len(cases))
+    write_table(folder / "cases.csv", table)
     write_table(folder / "raters.csv", rater_table(model))
     write_atomically(folder / "styles.png", _figure(model, pictures))
     write_atomically(folder / "PRIVACY.txt", NOT_PRIVATE + "\n")
     model.save(folder / MODEL_FILE)
+    return counts
+
+
+def _case_row(case: RatedCase, review: Review, raters: Sequence[str]) -> list[object]:
+    left_out = "; ".join(f"{raters[rater]} ({why})" for rater, why in review.blunders.items())
+    disputed = "; ".join(raters[rater] for rater in review.disputed)
+    return [case.name, len(case.masks), *review.origins, left_out, disputed]
 
 
 def _file_names(cases: Sequence[str]) -> dict[str, str]:
@@ -88,10 +104,12 @@ def label_maps(model: LabelClustering, probabilities: Array) -> Array:
 
 def rater_table(model: LabelClustering) -> list[list[object]]:
     right = model.confusion_.diagonal(axis1=1, axis2=2)
-    numbers = np.column_stack([model.preferences_, right[:, 1:].mean(1), right[:, 0]]).round(3)
-    styles = [f"style{number + 1}" for number in range(model.preferences_.shape[1])]
-    rows = zip(model.client_names, numbers.tolist(), strict=True)
-    return [["rater", *styles, "sensitivity", "specificity"], *([name, *row] for name, row in rows)]
+    columns = {f"style{number}": own for number, own in enumerate(model.preferences_.T, 1)}
+    columns |= {"sensitivity": right[:, 1:].mean(1), "specificity": right[:, 0]}
+    if hasattr(model, "outline_error_"):
+        columns["outline_error"] = model.outline_error_
+    rows = zip(model.client_names, np.column_stack([*columns.values()]).round(3).tolist(), strict=True)
+    return [["rater", *columns], *([name, *row] for name, row in rows)]
 
 
 def _picture(reports: list[Array], styles: Array, grid: Grid) -> Image.Image:
@@ -109,7 +127,7 @@ def _figure(model: LabelClustering, pictures: dict[str, Image.Image]) -> bytes:
     figure = Figure(figsize=(11, 0.6 + sum(heights)), layout="constrained")
     rows = figure.add_gridspec(2, height_ratios=heights)
     top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
-    top.suptitle("NamedSegments are styles. The lighter the grey, the more raters marked it.")
+    top.suptitle("Outlines are styles. The lighter the grey, the more raters marked it.")
     axes = top.subplots(1, len(pictures), squeeze=False).flat
     for axis, (name, picture) in zip(axes, pictures.items(), strict=True):
         axis.imshow(picture)

@@ -1,7 +1,7 @@
 """Grouping the raters of masks into styles, and choosing how many styles the masks support."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ from scipy.special import entr, gammaln, softmax
 from medpriv.clustering.pairs import PairModel, Pairs, sum_by
 from medpriv.volumes.geometry import Array
 
-#: Careless outlines are also a little biased. So two styles must lie this many standard deviations
-#: of either's followers apart, however many cases there are.
-_LEAST_SEPARATION = 0.6
+#: Careless outlines are also a little biased, and no number of cases tells that from a style. So
+#: two styles must differ by this share of the variance of either's followers, and by the second
+#: share divided by their number, since one rater's own bias averages out in a group.
+_SHARED_BIAS, _OWN_BIAS = 0.2, 0.4
 _STEPS_FOR_A_START, _PRIOR_CHOICES = 10, 0.1
 
 
@@ -43,12 +44,11 @@ class Grouper:
         start = self._start(PairModel.start(self.pairs, self.raters), np.ones((self.raters, 1)))
         best = self._improve(start, self.max_steps)
         for _ in range(1, most if self.pairs.weight.any() else 1):
-            # As in a test, the simpler model says how much evidence a pair of masks holds.
             best = best._replace(model=best.model.calibrated(self.pairs, best.shares))
             tries = [self._improve(split, _STEPS_FOR_A_START) for split in self._splits(best)]
             leader = max(tries, key=lambda fit: (self._distinct(fit), fit.objective[-1]))
             leader = self._improve(leader, self.max_steps)
-            if merge and not (self._distinct(leader) and self._score(leader) > self._score(best)):
+            if merge and not (self._distinct(leader) and self._gain(best, leader) > 0):
                 break
             best = leader
         best = self._by_case(best)
@@ -125,29 +125,39 @@ class Grouper:
         preferences = choices / choices.sum(1, keepdims=True)
         return fit._replace(model=model, preferences=preferences, shares=shares)
 
+    def _gain(self, simpler: Grouping, richer: Grouping) -> float:
+        """Compare two fits on one scale, midway between what each takes a pair of masks to hold."""
+        own = richer.model.calibrated(self.pairs, richer.shares).freedom
+        freedom = float(np.sqrt(own * simpler.model.freedom))
+        before, after = (
+            self._score(fit._replace(model=replace(fit.model, freedom=freedom)))
+            for fit in (simpler, richer)
+        )
+        return after - before
+
     def _score(self, fit: Grouping) -> float:
-        """A bound on the log-likelihood, with the groups' sizes summed out, less BIC's penalty."""
+        """A bound on the log-likelihood, less Hannan and Quinn's penalty for parameters."""
         pairs, styles = self.pairs, fit.shares.shape[1]
         likelihood = (pairs.joint(fit.shares) * fit.model.fits(pairs)).sum()
         sizes = gammaln(fit.preferences.sum(0) + 1).sum() - gammaln(self.raters + styles)
         groups = sizes + gammaln(styles) + entr(fit.preferences).sum()
         moves = np.count_nonzero(np.einsum("ncff->cf", pairs.gram))
         parameters = (styles - 1) * (moves + styles / 2)
-        return float(likelihood + groups - parameters / 2 * np.log(1 + pairs.weight.sum()))
+        return float(likelihood + groups - parameters * np.log(np.log(np.e**2 + pairs.weight.sum())))
 
     def _distinct(self, fit: Grouping) -> bool:
         """Say if every style is some rater's usual one, and stands out from its raters' errors."""
         if (styles := fit.shares.shape[1]) == 1:
             return True
-        followers = (fit.preferences > 0.5) * np.bincount(self.pairs.rater, None, self.raters)[
-            :, None
-        ]
+        masks = np.bincount(self.pairs.rater, minlength=self.raters)
+        followers = (fit.preferences > 0.5) * masks[:, None]
         if not followers.any(0).all():
             return False
         errors = followers.sum(0) / (followers.T @ (1 / fit.model.variances))
+        errors *= _SHARED_BIAS + _OWN_BIAS / np.count_nonzero(followers, axis=0)
         grams = self.pairs.gram[np.unique(self.pairs.case)]
         gaps = fit.model.moved_by(grams).mean(0) + fit.model.apart
-        enough = gaps > _LEAST_SEPARATION**2 * np.maximum.outer(errors, errors)
+        enough = gaps > np.maximum.outer(errors, errors)
         return bool((enough | np.eye(styles, dtype=bool)).all())
 
     def _by_rater(self, by_mask: Array) -> Array:

@@ -18,7 +18,7 @@ from medpriv.volumes.geometry import Array
 #: The variance of rounding an outline to whole voxels.
 ROUNDING = 1 / 12
 _PRIOR_PAIRS, _RIDGE = 0.5, 0.01
-_FREEDOM = (2.0, 12.0)
+_FREEDOM = (4.0, 12.0)
 
 
 class Pairs(NamedTuple):

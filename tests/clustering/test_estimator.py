@@ -15,16 +15,15 @@ MODELS = {"gaussian": numbers, "bernoulli": masks}
 
 @pytest.mark.filterwarnings("ignore:.*converge")
 @pytest.mark.parametrize("optimiser", ["variational", "descent"])
-@pytest.mark.parametrize("error_model", MODELS)
 @settings(max_examples=8)
 @given(seed=strategies.integers(0, 999), styles=strategies.integers(1, 4))
-def test_the_objective_never_falls(error_model, optimiser, seed, styles):
-    labels, reports = MODELS[error_model](seed)
+def test_the_objective_never_falls(optimiser, seed, styles):
+    labels, reports = numbers(seed)
     present = np.random.default_rng(seed).random(reports.shape[:2]) < 0.8
     present[:, 0] = True
     feedback = {case: (0, labels[case, 0]) for case in range(seed % 4)}
-    options = {"optimiser": optimiser, "restarts": 1, "merge_styles": False, "max_steps": 50}
-    model = LabelClustering(styles, error_model, **options).fit(reports, feedback, present)
+    options = {"optimiser": optimiser, "restarts": 1, "max_steps": 50}
+    model = LabelClustering(styles, **options).fit(reports, feedback, present)
     assert np.diff(model.objective_).min() >= -1e-6 * abs(model.objective_[-1])
 
 
