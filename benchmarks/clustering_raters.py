@@ -90,6 +90,10 @@ def simulate(masks: list[np.ndarray], seed: int) -> tuple[dict, list, list, np.n
     return setting | {"names": styles, "loyalty": loyalty}, truths, reports, present, blunders
 
 
+def dice(first: np.ndarray, second: np.ndarray) -> float:
+    return 2 * (first & second).sum() / (first.sum() + second.sum())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", type=Path, nargs="+")
@@ -101,22 +105,28 @@ def main() -> None:
     cohorts = [list(real_masks(c, options.split, flat=not options.volumes)) for c in options.cases]
     scores = defaultdict(list)
     for seed in range(options.first_seed, options.first_seed + options.seeds):
-        masks = cohorts[seed // 6 % len(cohorts)]
-        setting, truths, reports, present, blunders = simulate(masks, seed)
+        cohort = cohorts[seed // 6 % len(cohorts)]
+        setting, truths, reports, present, blunders = simulate(cohort, seed)
         model = LabelClustering("auto", "bernoulli").fit(reports, present=present)
         right = model.distinct_styles_ == setting["styles"]
         for key in ("all", *(f"{k} {setting[k]}" for k in list(setting)[:4])):
             scores[f"Right number, {key}"].append(right)
         if not right:
             print(f"Seed {seed} found {model.distinct_styles_}:", *setting.values(), flush=True)
+        usual = np.arange(setting["raters"]) % setting["styles"]
+        meant = (model.preferences_.T @ np.eye(setting["styles"])[usual]).argmax(1)
         for case in range(6):
             (result,) = model.review([reports[case]], present[[case]])
             drawn = [mask.any() for mask in reports[case] if mask is not None]
-            for mask, origin in zip(result.labels > 0.5, result.origins, strict=True):
+            masks = result.labels > 0.5
+            for mask, origin, style in zip(masks, result.origins, meant, strict=True):
                 if np.mean(drawn) > 0.5:
                     scores["Empty, though most drew"].append(not mask.any())
-                dice = [2 * (mask & t).sum() / (mask.sum() + t.sum()) for t in truths[case]]
-                scores[f"Dice, {setting['reading']} reading, {origin}"].append(max(dice))
+                truth = truths[case][style]
+                scores[f"Dice, {setting['reading']} reading, {origin}"].append(dice(mask, truth))
+                if origin == "derived":
+                    copy = masks[result.origins.index("drawn")]
+                    scores["Dice, had derived masks been copies"].append(dice(copy, truth))
             for rater in np.flatnonzero(present[case]):
                 what = "Blunders" if (case, rater) in blunders else "Sound masks"
                 scores[f"{what} named"].append(rater in result.blunders or rater in result.disputed)

@@ -34,6 +34,9 @@ def run(options: Namespace) -> None:
 
     if (options.output / folder.MODEL_FILE).exists():
         raise MedprivError(f"{options.output} holds a finished clustering. Name a new --output.")
+    for table in (options.output / "raters.csv", options.output / "cases.csv"):
+        if table.exists():
+            raise MedprivError(f"{table} would be overwritten. Name a new --output.")
     if options.model:
         path = options.model / folder.MODEL_FILE if options.model.is_dir() else options.model
         model = LabelClustering.load(path)

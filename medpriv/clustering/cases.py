@@ -83,7 +83,6 @@ class Errors(Protocol):
         """Return one case's label in each style."""
 
 
-
 def _stack_padded(arrays: Sequence[Array]) -> Array:
     shape = np.max([array.shape for array in arrays], axis=0).astype(int)
     stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any, Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
@@ -15,12 +15,12 @@ from scipy.optimize import linear_sum_assignment
 from medpriv.clustering.ascent import Ascent, Clients, Fitted
 from medpriv.clustering.cases import Array, CompactCases, Reports, Review
 from medpriv.clustering.fusion import MaskStyles, measure
-from medpriv.clustering.grouping import Grouper, Grouping
-from medpriv.clustering.pairs import Pairs
 from medpriv.clustering.gaussian import GaussianErrors, compact_numbers
+from medpriv.clustering.grouping import Grouper, Grouping
 from medpriv.clustering.inputs import Feedback, read_cases
-from medpriv.clustering.stored_masks import MaskErrors, compact_masks
+from medpriv.clustering.pairs import Pairs
 from medpriv.clustering.search import best_supported, fit_styles
+from medpriv.clustering.stored_masks import MaskErrors, compact_masks
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import read_json, write_json
 from medpriv.support.spec import Count, Positive, Spec
@@ -125,7 +125,9 @@ class LabelClustering:
                     corrections[_fingerprint(case)] = Reports(case.reports[-1:], case.corrector)
                 yield case
 
-        fitted = self._fit_masks(cases()) if self._masks else self._fit_numbers(cases(), known_noise)
+        fitted = (
+            self._fit_masks(cases()) if self._masks else self._fit_numbers(cases(), known_noise)
+        )
         asked, found = self._settings.n_styles, self.distinct_styles_
         self._columns = np.arange(found if asked == "auto" else asked) % found
         self._corrections = corrections
@@ -163,7 +165,11 @@ class LabelClustering:
     ) -> Iterator[Review]:
         """Yield each case's labels, with where they come from and which masks were left out."""
         fitted, cases = self._fitted, self._read(predictions, present, feedback)
-        reviews = (map(fitted.review, cases) if isinstance(fitted, MaskStyles) else self._infer(fitted, list(cases)))
+        reviews = (
+            map(fitted.review, cases)
+            if isinstance(fitted, MaskStyles)
+            else self._infer(fitted, list(cases))
+        )
         for case in reviews:
             origins = [
                 "copy" if style in self._columns[:column] else case.origins[style]
@@ -210,7 +216,9 @@ class LabelClustering:
             "clients": self.client_names,
             "styles": self._columns.tolist(),
             "preferences": self._fitted.preferences.tolist(),
-            "errors": {name: np.asarray(value).tolist() for name, value in self._parameters.items()},
+            "errors": {
+                name: np.asarray(value).tolist() for name, value in self._parameters.items()
+            },
         }
         write_json(
             Path(path), content | ({"labels": self.label_numbers} if self.label_numbers else {})
@@ -265,7 +273,9 @@ class LabelClustering:
             measured.append(measure(case, rng))
         raters = len(case.reports) - 1
         pairs = Pairs.join([each.raters for each in measured], [each.gaps for each in measured])
-        grouper = Grouper(pairs, raters, settings.restarts, settings.max_steps, settings.tolerance, rng)
+        grouper = Grouper(
+            pairs, raters, settings.restarts, settings.max_steps, settings.tolerance, rng
+        )
         merge = settings.merge_styles or settings.n_styles == "auto"
         fitted = grouper.fit(self._most_styles(raters), merge=merge)
         self._clients = MaskStyles.of(fitted, measured)
@@ -306,7 +316,9 @@ class LabelClustering:
     def _infer(self, clients: Clients, cases: list[Reports]) -> Iterator[Review]:
         errors = clients.errors
         compact = [
-            compact_masks(case, errors.classes) if isinstance(errors, MaskErrors) else compact_numbers(case)
+            compact_masks(case, errors.classes)
+            if isinstance(errors, MaskErrors)
+            else compact_numbers(case)
             for case in cases
         ]
         inferred = self._ascent().infer(clients, CompactCases.stack(compact))

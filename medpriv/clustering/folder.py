@@ -108,7 +108,9 @@ def rater_table(model: LabelClustering) -> list[list[object]]:
     columns |= {"sensitivity": right[:, 1:].mean(1), "specificity": right[:, 0]}
     if hasattr(model, "outline_error_"):
         columns["outline_error"] = model.outline_error_
-    rows = zip(model.client_names, np.column_stack([*columns.values()]).round(3).tolist(), strict=True)
+    rows = zip(
+        model.client_names, np.column_stack([*columns.values()]).round(3).tolist(), strict=True
+    )
     return [["rater", *columns], *([name, *row] for name, row in rows)]
 
 

@@ -89,7 +89,7 @@ class MaskStyles:
         chosen = np.where(kept, shares.argmax(1), -1)
         first = int(classes == 2)  # With two classes, only the second is returned.
         labels = np.zeros((count, classes - first, *case.shape), np.float32)
-        origins, sources = [], {}
+        origins, fused, doubts = [], {}, {}
         for style in np.unique(chosen[kept]):
             own = np.flatnonzero(chosen == style)
             own = own[-1:] if corrected and style == chosen[-1] else own
@@ -99,14 +99,17 @@ class MaskStyles:
                 chances = self._vote(raters[own], masks[own])
             labels[style, 0] = 1 - first
             labels[(style, slice(None), *box)] = chances[first:]
-            sources[style] = (1 / (1 / self.model.variances[raters[own]]).sum(), chances.argmax(0))
+            fused[style] = chances.argmax(0)
+            doubts[style] = 1 / (1 / self.model.variances[raters[own]]).sum()
+        # An empty mask is passed on only if most are empty.
+        sources = [s for s in fused if fused[s].any() == (drawn.mean() >= 0.5)] or list(fused)
         for style in range(count):
-            if style in sources:
+            if style in fused:
                 origins.append("corrected" if corrected and style == chosen[-1] else "drawn")
                 continue
-            source = min(sources, key=lambda s: sources[s][0] + self.model.apart[style, s])
+            source = min(sources, key=lambda s: doubts[s] + self.model.apart[style, s])
             mask = np.zeros(case.shape, np.uint8)
-            mask[box] = sources[source][1]
+            mask[box] = fused[source]
             derived = moved(mask, self.model.moves[style] - self.model.moves[source])
             derived = derived if derived.any() else mask
             origins.append("copy" if np.array_equal(derived, mask) else "derived")

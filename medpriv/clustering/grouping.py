@@ -143,7 +143,9 @@ class Grouper:
         groups = sizes + gammaln(styles) + entr(fit.preferences).sum()
         moves = np.count_nonzero(np.einsum("ncff->cf", pairs.gram))
         parameters = (styles - 1) * (moves + styles / 2)
-        return float(likelihood + groups - parameters * np.log(np.log(np.e**2 + pairs.weight.sum())))
+        return float(
+            likelihood + groups - parameters * np.log(np.log(np.e**2 + pairs.weight.sum()))
+        )
 
     def _distinct(self, fit: Grouping) -> bool:
         """Say if every style is some rater's usual one, and stands out from its raters' errors."""

@@ -81,7 +81,9 @@ def measure_gaps(masks: Array, classes: int, rng: np.random.Generator) -> Gaps:
         along[:, index] = totals[first] - totals[second]
         gram[index] = outline.moves.T @ outline.moves / len(outline.moves)
         for pair, (a, b) in enumerate(zip(first, second, strict=True)):
-            squares[pair] += area @ np.bincount(patch, reach * (drawn[a] ^ drawn[b]), len(area)) ** 2
+            squares[pair] += (
+                area @ np.bincount(patch, reach * (drawn[a] ^ drawn[b]), len(area)) ** 2
+            )
     return Gaps(first, second, squares, along, gram, overlap)
 
 

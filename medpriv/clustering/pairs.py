@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.stats import median_abs_deviation
 
 from medpriv.clustering.outlines import MOVES, Gaps
 from medpriv.volumes.geometry import Array
@@ -132,7 +133,7 @@ class PairModel:
         rest, expected = (part[np.arange(len(a)), a, b][used] for part in self.rests(pairs))
         margins = (self.leftovers(pairs, a, b)[used, :, : MOVES // 2].sum(2) ** 2).sum(1)
         ratios = np.log(rest / expected)
-        deviation = 1.48 * np.median(np.abs(ratios - np.median(ratios)))
+        deviation = median_abs_deviation(ratios, scale="normal")
         freedom = 1 / max(deviation**2 / 4, np.mean(margins / rest), 1e-9)
         return replace(self, freedom=float(np.clip(freedom, *_FREEDOM)))
 

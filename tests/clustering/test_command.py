@@ -77,3 +77,22 @@ def test_a_rater_who_saves_masks_otherwise_is_named(raters, tmp_path, caplog, nu
         save(tmp_path / f"{n}_0.nii", REPORTS[n, 0] * np.uint8(number))
     assert medpriv("cluster", raters, "--output", "a", "--styles", 1) == 0
     assert warning in caplog.text
+
+
+def test_the_table_of_cases_names_blunders_and_unread_styles(raters, tmp_path):
+    save(tmp_path / "1_2.nii", 0 * REPORTS[1, 2])
+    rows = [r for r in read_csv(raters) if r["case"] != "02" or r["rater"] in ("R0", "R2")]
+    assert medpriv("cluster", write_rows(raters, rows), "--output", "a", "--styles", 3) == 0
+    table = read_csv(tmp_path / "a/cases.csv")
+    assert [row["left_out"] for row in table] == ["", "R2 (empty)", "", ""]
+    assert sorted(table[2][f"style{n}"] for n in (1, 2, 3)) == ["copy", "derived", "drawn"]
+
+
+def test_a_users_table_is_not_overwritten(raters):
+    before = raters.read_bytes()
+    assert medpriv("cluster", raters, "--output", ".") == 2 and raters.read_bytes() == before
+
+
+def test_an_absurd_number_of_styles_is_refused(raters, capsys):
+    assert medpriv("cluster", raters, "--styles", 10**15, "--output", "a") == 2
+    assert "styles" in capsys.readouterr().err
