@@ -66,7 +66,7 @@ class MaskStyles:
         counts = np.tile(np.eye(classes), (len(fit.preferences), 1, 1))
         styles = cls(fit.preferences[:, order], model, counts)
         for raters, gaps, sample in cases:
-            shares, kept, _ = styles._judge(raters, gaps, sample.any(1), corrected=False)
+            shares, kept, _ = styles._judge(raters, gaps, sample.sum(1) > 0, corrected=False)
             for style in np.unique(chosen := shares.argmax(1)[kept]):
                 own = np.flatnonzero(kept)[chosen == style]
                 truth = styles._vote(raters[own], sample[own]).argmax(0)

@@ -158,7 +158,8 @@ class Grouper:
         errors = followers.sum(0) / (followers.T @ (1 / fit.model.variances))
         errors *= _SHARED_BIAS + _OWN_BIAS / np.count_nonzero(followers, axis=0)
         grams = self.pairs.gram[np.unique(self.pairs.case)]
-        gaps = fit.model.moved_by(grams).mean(0) + fit.model.apart
+        # Rough errors do not add up exactly, which passes for a little shared shape.
+        gaps = fit.model.moved_by(grams).mean(0) + fit.model.apart / 2
         enough = gaps > np.maximum.outer(errors, errors)
         return bool((enough | np.eye(styles, dtype=bool)).all())
 
