@@ -24,6 +24,7 @@ from medpriv.models.inference import largest_component, predict
 from medpriv.models.network import build_network, kind_of
 from medpriv.models.networks.head import directions_of
 from medpriv.models.outlines import lesion_maps
+from medpriv.models.review import Review
 from medpriv.models.settings import CascadeSpec, NetworkSpec, OutlineSpec
 from medpriv.models.snapping import snap_to_scan
 from medpriv.models.weights import load_weights, save_weights, tensors_sha256
@@ -71,6 +72,14 @@ class Segmenter(ABC):
     @abstractmethod
     def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
         """Return class probabilities for a prepared image with this voxel size in mm."""
+
+    def examine(
+        self, image: torch.Tensor, spacing: Spacing, *, anyway: bool = False
+    ) -> tuple[torch.Tensor | None, Review]:
+        """Return ``probabilities`` with their review, or None for a scan that is refused."""
+        probabilities = self.probabilities(image, spacing)
+        unsure = ((probabilities > 0.1) & (probabilities < 0.9)).sum()
+        return probabilities, Review(float(unsure / (probabilities > 0.1).sum().clamp(min=1)))
 
     @abstractmethod
     def to(self, device: torch.device | str) -> None: ...
