@@ -1,14 +1,19 @@
-"""Give Dice and surface distances per patient, class and site."""
+"""Give Dice, surface distances and the error in volume per patient, class and site."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from medpriv.cli.terminal import progress_bars, say, show_table
 from medpriv.support.errors import MedprivError
 
 _MEASURES = {"dice": "Dice", "hd95_mm": "HD95 (mm)", "mean_surface_mm": "Mean surface (mm)"}
-_LESIONS = ("lesions_found", "lesions_missed")
+_VOLUMES = {
+    "true_ml": "True (ml)",
+    "predicted_ml": "Predicted (ml)",
+    "volume_error_ml": "Error (ml)",
+}
+_PIECES = ("pieces_found", "pieces_missed")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,27 +43,35 @@ def run(options: Namespace) -> None:
     with progress_bars() as progress:
         scores = evaluate(cases, options.predictions, task, progress)
     if options.output:
-        rows: list[list[object]] = [["site", "patient", "class", *_MEASURES, *_LESIONS]]
+        rows: list[list[object]] = [["site", "patient", "class", *_MEASURES, *_PIECES, *_VOLUMES]]
         for s in scores:
-            numbers = (number and round(number, 4) for number in s.numbers)
-            rows.append([s.site, s.patient, s.label, *numbers, s.found, s.lesions - s.found])
+            numbers = [*s.numbers, s.found, s.lesions - s.found, *s.millilitres]
+            rows.append([s.site, s.patient, s.label, *(n and round(n, 4) for n in numbers)])
         write_table(options.output, rows)
     else:
-        show_table([{"Patient": s.patient, "Class": s.label, **_cells(s.numbers)} for s in scores])
-    means = []
+        own = []
+        for s in scores:
+            error = _cells(_VOLUMES, s.millilitres).popitem()[1]
+            row = {"Patient": s.patient, "Class": s.label} | _cells(_MEASURES, s.numbers)
+            own.append(row | {"Volume error (ml)": error})
+        show_table(own)
+    outlines, volumes = [], []
     for site in (*sorted({score.site for score in scores}), None):
         for label in dict.fromkeys(score.label for score in scores):
             group = [s for s in scores if s.label == label and site in (None, s.site)]
-            row = {"Site": site or "All", "Class": label, "Patients": str(len(group))}
-            row |= _cells(map(mean_of, zip(*(s.numbers for s in group), strict=True)))
-            lesions = class_score(group)
-            means.append(row | {"Found": str(lesions.found), "Missed": str(lesions.missed)})
-    show_table(means)
+            row, pieces = {"Site": site or "All", "Class": label}, class_score(group)
+            means = map(mean_of, zip(*(s.numbers for s in group), strict=True))
+            outlines.append(row | {"Patients": str(len(group))} | _cells(_MEASURES, means))
+            means = map(mean_of, zip(*(s.millilitres for s in group), strict=True))
+            found = {"Pieces found": str(pieces.found), "Missed": str(pieces.missed)}
+            volumes.append(row | _cells(_VOLUMES, means) | found)
+    show_table(outlines)
+    show_table(volumes)
     if count := sum(score.one_sided for score in scores):
         say(f"{count} time(s) only one mask holds a class. The distance is the scan's diagonal.")
     say("These scores have no noise. Keep them as private as the masks.", "yellow")
 
 
-def _cells(numbers: Iterable[float | None]) -> dict[str, str]:
-    pairs = zip(_MEASURES.values(), numbers, strict=True)
+def _cells(columns: Mapping[str, str], numbers: Iterable[float | None]) -> dict[str, str]:
+    pairs = zip(columns.values(), numbers, strict=True)
     return {name: "" if number is None else f"{number:.3f}" for name, number in pairs}

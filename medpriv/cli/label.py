@@ -38,12 +38,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="move outlines onto the scan's edges, or not; by default as the model says",
     )
-    add("--overlays", action="store_true", help="also write a picture of each mask")
+    add("--overlays", action="store_true", help="also write pictures, and a page to review them")
+    add("--anyway", action="store_true", help="label scans of another kind than the model knows")
 
 
 def run(options: Namespace) -> None:
     from medpriv.labelling.inputs import find_scans
-    from medpriv.labelling.labeller import TABLE, Labeller
+    from medpriv.labelling.labeller import Labeller
+    from medpriv.labelling.page import PAGE
+    from medpriv.labelling.records import TABLE
     from medpriv.models.model import AveragedModel, provenance_of
     from medpriv.privacy.register import standing_register
     from medpriv.volumes.sequences import canonical
@@ -57,8 +60,10 @@ def run(options: Namespace) -> None:
     if unknown := patterns.keys() - map(canonical, channels):
         raise MedprivError(f"--sequence {min(unknown)}: the model has {', '.join(channels)}.")
     scans = find_scans(options.input, options.output, channels, patterns)
-    switches = (options.overwrite, options.probabilities, options.overlays)
-    labeller = Labeller(model, options.output, *switches, options.format)
+    # A folder that has a review page keeps it up to date.
+    overlays = options.overlays or (options.output / PAGE).exists()
+    switches = (options.overwrite, options.probabilities, overlays)
+    labeller = Labeller(model, options.output, *switches, options.format, options.anyway)
     with progress_bars() as progress:
         outcomes = labeller.run(scans, progress)
     # Masks that are later given as public then bring the model's cost with them.
@@ -68,11 +73,16 @@ def run(options: Namespace) -> None:
         if made_by.study and register.is_writable():
             register.note_product(marks, made_by)
     counts = Counter(outcome.status for outcome in outcomes)
-    warnings = [each.message for each in outcomes if each.message and each.status != "failed"]
+    warnings = [each.told for each in outcomes if each.message and each.record.has_mask]
     for warning in summarised(warnings, "warnings"):
         say(f"Warning: {warning}", "yellow")
     say(f"Wrote {counts['labelled']} mask(s) and {TABLE} to {options.output}")
     if counts["kept"]:
         say(f"Kept {counts['kept']} mask(s) that were already there; --overwrite replaces them.")
-    if faults := [outcome.message for outcome in outcomes if outcome.status == "failed"]:
-        raise MedprivError("\n".join([f"{len(faults)} scan(s) failed.", *summarised(faults)]))
+    if overlays:
+        say(f"Review them, worst first, in {options.output / PAGE}")
+    if faults := [each.told for each in outcomes if not each.record.has_mask]:
+        totals = [f"{counts['failed']} scan(s) failed."] if counts["failed"] else []
+        if counts["refused"]:
+            totals.append(f"{counts['refused']} scan(s) were refused; --anyway labels them.")
+        raise MedprivError("\n".join([" ".join(totals), *summarised(faults)]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -30,11 +31,15 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def show_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """No word is cut short. A table that cannot fit runs past the terminal's edge."""
     if rows:
-        table = Table(*map(printable, rows[0]), box=box.SIMPLE_HEAD)
+        table = Table(box=box.SIMPLE_HEAD)
+        for cells in zip(rows[0], *(row.values() for row in rows), strict=False):
+            words = printable(" ".join(cells)).split()
+            table.add_column(printable(cells[0]), min_width=max(map(cell_len, words), default=0))
         for row in rows:
             table.add_row(*map(printable, row.values()))
-        console.print(table)
+        console.print(table, crop=False)
 
 
 @contextmanager

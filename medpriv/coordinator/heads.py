@@ -14,7 +14,7 @@ from torch.nn import functional
 from medpriv.coordinator.maker import ModelMaker
 from medpriv.coordinator.settings import Recipe
 from medpriv.features.backbone import Backbone, load_backbone
-from medpriv.features.directions import kept_share, towards_prior
+from medpriv.features.directions import absent_classes, kept_share, towards_prior
 from medpriv.features.settings import BackboneSpec, FeatureSpec
 from medpriv.features.tokens import TOO_LITTLE_TISSUE, Features, Reader
 from medpriv.models.model import WHITENING_FILE, HeadModel
@@ -189,11 +189,14 @@ class HeadMaker(ModelMaker):
     def taught_by(self, votes: NoisySum) -> tuple[HeadModel, bool]:
         """Return the head for the patients' mean vote, and whether that has moved it."""
         means, noise = votes.mean.view(len(self.study.task.classes), -1), votes.noise_on_mean
+        drawn = self._drawn(absent_classes(means, noise))
         if (prior := self.prior) is None:  # Even a faint vote is then the best guess.
-            return self.pointed(means), bool(kept_share(means, 0 * means, noise).any())
+            return self.pointed(means * drawn), bool(kept_share(means, 0 * means, noise).any())
         if not (kept := kept_share(means, prior, noise)).any():
             return self.new_model(trusted=0), False
-        return self.pointed(towards_prior(means, prior, noise), float(kept.mean())), True
+        return self.pointed(
+            towards_prior(means, prior, noise) * drawn, float(kept[drawn].mean())
+        ), True
 
     def train_student(self, scans: Sequence[StoredScan], stage: str, *inputs: str) -> HeadModel:
         """Each labelled scan votes, as a patient does in a probe.
@@ -208,9 +211,16 @@ class HeadMaker(ModelMaker):
         if self.prior is None:
             return self.pointed(votes.sum(0))
         prior = self.prior * max(1, len(self.study.labelled))
+        drawn = self._drawn(absent_classes(votes.sum(0), 0))
         others = votes.sum(0) - votes + prior
         agreement = functional.cosine_similarity(votes, others, 2).clamp(min=0)[..., None]
-        return self.pointed((2 * agreement**2 * votes).sum(0) + prior)
+        return self.pointed(((2 * agreement**2 * votes).sum(0) + prior) * drawn)
+
+    def _drawn(self, absent: torch.Tensor) -> torch.Tensor:
+        """Return a column that is false for a class that neither votes nor public masks show."""
+        if self.study.labelled and self.prior is not None:
+            absent = absent & ~self.prior.any(1)
+        return ~absent[:, None]
 
     @property
     def _most_components(self) -> int:

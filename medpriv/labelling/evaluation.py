@@ -34,10 +34,18 @@ class Score(Overlap):
     distances: list[tuple[float, float]] = field(default_factory=list)
     #: The scans in which only one of the masks holds it.
     one_sided: int = 0
+    #: For each scan where either mask holds the class: its true and predicted volume in ml.
+    volumes: list[tuple[float, float]] = field(default_factory=list)
 
     @property
     def numbers(self) -> list[float | None]:
         return [self.dice, *(mean_of(scan[kind] for scan in self.distances) for kind in (0, 1))]
+
+    @property
+    def millilitres(self) -> list[float | None]:
+        """The means over the scans of the true volume, the predicted one, and the error's size."""
+        rows = [(true, drawn, abs(drawn - true)) for true, drawn in self.volumes]
+        return [mean_of(row[kind] for row in rows) for kind in range(3)]
 
 
 def evaluate(
@@ -112,6 +120,9 @@ def _add_scan(
     for label, predicted, true in classes:
         score = scores.setdefault((case.patient, label), Score(case.site, case.patient, label))
         score.add(predicted, true)
+        if predicted.any() or true.any():
+            voxel = abs(np.linalg.det(grid.affine)) / 1000
+            score.volumes.append((float(true.sum() * voxel), float(predicted.sum() * voxel)))
         if predicted.any() and true.any():
             score.distances.append(_surface_distances(predicted, true, grid))
         elif predicted.any() or true.any():  # No outline, however poor, is further off than this.

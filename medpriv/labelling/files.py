@@ -33,6 +33,8 @@ class ScanToLabel:
     #: Why it may be the wrong input for the model.
     warning: str = ""
     is_dicom: bool = False
+    #: As a manifest names them.
+    patient: str = ""
 
 
 def join_files(files: Sequence[Path], channels: Sequence[str]) -> Iterator[ScanToLabel]:

@@ -1,26 +1,113 @@
-"""Keeping a folder of masks to one model, and to one job at a time."""
+"""A folder of masks: one model, one job at a time, and a record of where each mask came from."""
 
+import hashlib
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
+from medpriv.labelling.records import Record
 from medpriv.support.errors import MedprivError
-from medpriv.support.files import read_json, remove_partial_files, write_json
+from medpriv.support.files import (
+    file_sha256,
+    read_json,
+    remove_partial_files,
+    rename_durably,
+    write_json,
+)
+from medpriv.volumes.formats.names import files_below
 
 FORMAT = 1
 #: How a mask's name ends, in each output format.
 SUFFIXES = {"nifti": ".nii.gz", "seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
-_MARKER = ".labelling.json"
+#: Where a mask goes that had to make room. It is hidden, so that no program takes it for current.
+REPLACED = ".replaced"
+_MARKER, _RECORDS = ".labelling.json", ".labelling"
+_PROBABILITIES = ".probabilities.nii.gz"
 _SEVERAL = "several"
 
 
+@dataclass(frozen=True)
+class Folder:
+    """A folder of masks that this job holds. Each mask has a record in a hidden subfolder."""
+
+    path: Path
+    #: The model whose folder it was before this job, if that is known.
+    earlier_model: str
+    #: The masks that this job wrote.
+    written: set[Path] = field(default_factory=set)
+
+    def masks(self) -> list[Path]:
+        ends = tuple(SUFFIXES.values())
+        files = (file for file in files_below(self.path) if file.name.endswith(ends))
+        return [file for file in files if not file.name.endswith(_PROBABILITIES)]
+
+    def name_of(self, mask: Path) -> str:
+        return mask.relative_to(self.path).as_posix()
+
+    def probabilities(self, name: str) -> Path:
+        return self.path / f"{_stem(name)}{_PROBABILITIES}"
+
+    def overlay(self, name: str) -> Path:
+        return self.path / f"{_stem(name)}.png"
+
+    def picture(self, name: str) -> Path:
+        """The review page's smaller copy of an overlay."""
+        return self._file(name).with_suffix(".webp")
+
+    def record(self, name: str) -> Record | None:
+        return _read(self._file(name))
+
+    def records(self) -> list[Record]:
+        return list(filter(None, map(_read, sorted(self.path.glob(f"{_RECORDS}/*.json")))))
+
+    def keep(self, record: Record) -> None:
+        """A failure is kept apart, since the mask of an earlier scan may still have its name."""
+        failure = self._file(record.name, has_failed=True)
+        file = failure if record.status == "failed" else self._file(record.name)
+        write_json(file, {"format": FORMAT, **record.model_dump()})
+        if file != failure:
+            failure.unlink(missing_ok=True)
+
+    def forget(self, record: Record) -> None:
+        self._file(record.name, has_failed=record.status == "failed").unlink(missing_ok=True)
+        if record.status != "failed":
+            self.picture(record.name).unlink(missing_ok=True)
+
+    def vacate(self, name: str, *, disposable: Container[str]) -> Path | None:
+        """Remove a mask with its maps and pictures. Return where it went, if it had to be saved.
+
+        ``disposable`` holds the hashes of files that may simply be deleted.
+        """
+        mask, saved = self.path / name, None
+        for extra in (self.probabilities(name), self.overlay(name), self.picture(name)):
+            extra.unlink(missing_ok=True)
+        if mask.exists():
+            if file_sha256(mask) in disposable:
+                mask.unlink()
+            else:
+                places = (self.path / REPLACED / str(number) / name for number in count(1))
+                saved = next(place for place in places if not place.exists())
+                saved.parent.mkdir(parents=True, exist_ok=True)
+                rename_durably(mask, saved)
+        return saved
+
+    def _file(self, name: str, *, has_failed: bool = False) -> Path:
+        key = hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+        return self.path / _RECORDS / f"{key}{'-failed' * has_failed}.json"
+
+
 @contextmanager
-def claimed(folder: Path, model: str, *, overwrite: bool) -> Iterator[set[Path]]:
-    """Hold a folder for the model with this hash. Add the masks written to the set it gives."""
+def claimed(folder: Path, model: str, *, overwrite: bool) -> Iterator[Folder]:
+    """Hold a folder for the model with this hash."""
     with _locked(folder, model):
+        earlier = _model_of(folder)
         is_foreign = _holds_another(folder, model)
         if is_foreign and not overwrite:
             raise MedprivError(
@@ -28,9 +115,8 @@ def claimed(folder: Path, model: str, *, overwrite: bool) -> Iterator[set[Path]]
             )
         _mark(folder, _SEVERAL if is_foreign else model)
         remove_partial_files(folder)
-        written: set[Path] = set()
-        yield written
-        if is_foreign and written.issuperset(_masks(folder)):
+        yield (held := Folder(folder, "" if earlier in (None, _SEVERAL) else str(earlier)))
+        if is_foreign and held.written.issuperset(held.masks()):
             _mark(folder, model)
 
 
@@ -53,15 +139,29 @@ def _locked(folder: Path, model: str) -> Iterator[None]:
         lock.release()
 
 
-def _holds_another(folder: Path, model: str) -> bool:
+def _model_of(folder: Path) -> str | None:
     marker = folder / _MARKER
-    return marker.exists() and read_json(marker, version=FORMAT).get("model") != model
+    return str(read_json(marker, version=FORMAT).get("model")) if marker.exists() else None
+
+
+def _holds_another(folder: Path, model: str) -> bool:
+    return _model_of(folder) not in (None, model)
 
 
 def _mark(folder: Path, model: str) -> None:
     write_json(folder / _MARKER, {"format": FORMAT, "model": model})
 
 
-def _masks(folder: Path) -> list[Path]:
-    files = (file for suffix in SUFFIXES.values() for file in folder.rglob(f"*{suffix}"))
-    return [file for file in files if not file.name.endswith(".probabilities.nii.gz")]
+def _stem(name: str) -> str:
+    return next(name.removesuffix(end) for end in SUFFIXES.values() if name.endswith(end))
+
+
+def _read(file: Path) -> Record | None:
+    """A mask whose record cannot be read is checked like one that has none."""
+    if not file.exists():
+        return None
+    try:
+        return Record.model_validate(read_json(file, version=FORMAT))
+    except (MedprivError, ValidationError):
+        logging.getLogger("medpriv").warning("Passed over %s: this record cannot be read.", file)
+        return None

@@ -33,7 +33,9 @@ def find_scans(
     for path in manifests:
         for case in read_manifest(path, sequences=channels, study=False).cases:
             is_dicom = format_of(case.images[0]) == "dicom"
-            found.append(ScanToLabel(case.images, case.images[0], is_dicom=is_dicom))
+            found.append(
+                ScanToLabel(case.images, case.images[0], is_dicom=is_dicom, patient=case.patient)
+            )
     if not found:
         raise MedprivError(f"{inputs[0]}: it holds only masks, and no scan to label.")
     found = list({scan.images: scan for scan in found}.values())

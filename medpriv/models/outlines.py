@@ -24,7 +24,7 @@ def lesion_maps(
             # The lesion around an inner region scores well too, so heights count from its edge.
             peak = scores[at][within].max()
             heights = (scores[at] / peak - spec.level) / (1 - spec.level) * (0.5 / spec.level)
-            if peak >= _INNER_SHARE * spec.least_score:
+            if peak > _INNER_SHARE * spec.least_score:
                 maps[at] = heights.clamp(0, 1) * within
     return maps
 

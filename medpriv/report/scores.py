@@ -14,12 +14,12 @@ class ClassScore:
 
     dice: float
     patients: int
-    #: True lesions that the prediction touches, and those that it does not.
+    #: Connected pieces of the true masks that the prediction touches, and those that it does not.
     found: int
     missed: int
 
     def __str__(self) -> str:
-        return f"Dice {self.dice:.3f}; {self.found} lesion(s) found, {self.missed} missed"
+        return f"Dice {self.dice:.3f}; {self.found} piece(s) found, {self.missed} missed"
 
 
 @dataclass(frozen=True)

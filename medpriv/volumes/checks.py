@@ -1,8 +1,8 @@
 """Opening every file of a cohort before anything is trained or spent."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,14 +19,14 @@ from medpriv.support.threads import map_ahead
 from medpriv.volumes import scans
 from medpriv.volumes.air import air_warnings
 from medpriv.volumes.formats import read_named_segments
-from medpriv.volumes.geometry import Grid
+from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.identities import dicom_ids, people_in, signature, turned_signature
-from medpriv.volumes.manifest import Case, raise_faults
+from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, raise_faults
 from medpriv.volumes.remembered import remembered
 from medpriv.volumes.scans import Task
 
 _MOST_LABELS = 64
-_REMEMBERED = ("signatures", "turned", "dicom_ids", "labels", "warnings")
+_REMEMBERED = ("signatures", "turned", "dicom_ids", "labels", "classes", "warnings")
 _USUAL = Identities()
 
 
@@ -42,6 +42,8 @@ class Finding:
     turned: list[str] = field(default_factory=list)
     dicom_ids: list[str] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
+    #: The task's classes that its mask holds.
+    classes: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -90,7 +92,30 @@ def survey_cases(
     ]
     people, twins = people_in(readable, identities)
     warnings = [warning for finding in findings for warning in finding.warnings]
+    warnings += _absences(findings, task) if task and not faults else ()
     return Survey(findings, usual, list(dict.fromkeys([*faults, *twins])), warnings, people)
+
+
+def _absences(findings: Sequence[Finding], task: Task) -> Iterator[str]:
+    """These only warn the operator. To refuse would tell the coordinator what the masks hold."""
+    for split in PRIVATE_SPLITS:
+        held: dict[str, set[str]] = defaultdict(set)
+        for finding in findings:
+            if finding.case.split == split:
+                held[finding.case.site].update(finding.classes)
+        for site in (site for site, classes in held.items() if not classes):
+            yield f"Every {split} mask of {site} is empty. Check the masks before you spend."
+        found = set().union(*held.values())
+        for name in (name for name in task.classes if found and name not in found):
+            yield (
+                f"No {split} mask of {', '.join(held)} holds the class {name}. Check its number "
+                "in the masks before you spend."
+            )
+
+
+def _classes_in(labels: Array, task: Task) -> list[str]:
+    masks = task.class_masks(labels[labels > 0])
+    return [name for name, own in zip(task.classes, masks, strict=True) if own.any()]
 
 
 def _recall(case: Case, channels: int | None, task: Task | None) -> Finding:
@@ -145,6 +170,7 @@ def _inspect_mask(finding: Finding, path: Path, task: Task | None) -> None:
             read = task.read_mask_quietly if task else scans.read_segments
             numbers, warnings = read(path, grid) or (np.zeros(1), [])
             finding.labels = np.unique(numbers[numbers > 0]).tolist()
+            finding.classes = _classes_in(numbers, task) if task else []
             finding.warnings += warnings
         return
     numbers = scans.read_numbers(path, grid)
@@ -152,4 +178,4 @@ def _inspect_mask(finding: Finding, path: Path, task: Task | None) -> None:
     if len(finding.labels) > max(_MOST_LABELS, sum(map(len, labels))):
         raise MedprivError(f"{path}: this mask holds intensities. Are image and mask swapped?")
     if task:
-        scans.to_classes(path, numbers, labels, task.ignore)
+        finding.classes = _classes_in(scans.to_classes(path, numbers, labels, task.ignore), task)

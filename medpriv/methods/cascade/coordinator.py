@@ -12,6 +12,7 @@ from medpriv.coordinator.heads import HeadMaker
 from medpriv.coordinator.maker import ModelMaker
 from medpriv.coordinator.method import Product, RoundsCoordinator
 from medpriv.features.backbone import Backbone, load_backbone
+from medpriv.features.directions import stands_out
 from medpriv.features.tokens import Features
 from medpriv.methods.cascade import building, sizing
 from medpriv.methods.cascade.fitting import Fitting
@@ -51,6 +52,7 @@ _RATES = {OUTLINE: 3.0, CORRECT: 2.5, CORRECT_AGAIN: 2.5}
 _CLEAR = 0.8
 # What a later candidate is expected to gain before it is measured, and how unsure that is.
 _EXPECTED_GAIN, _UNSURE = 0.01, 0.04
+_NEVER = -20.0  # As log-odds, on a head's first map, which is 1 everywhere.
 
 
 class _Unfitted(ModelMaker):
@@ -146,7 +148,8 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         if "model/outline" not in state or not self._is_taught(state):
             return state
         fitting, name = self._fitting_of(stage, state), _trained_in(stage)
-        return state | {name: fitting.stepped(state[name], answer.sent["basis"], answer.mean, step)}
+        weights = fitting.stepped(state[name], answer.sent["basis"], answer.mean, step)
+        return state | {name: self._without_absent(weights, self._model(state))}
 
     def finish(self, state: Tensors) -> Product:
         model, choice = self._model(state), 0
@@ -191,9 +194,10 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         if self._is_clear(state):
             model, noise = self._model(state), _length(answer)
             directions = directions_of(model.head, self.study.task)
-            point(
-                model.head, directions + answer.mean.view_as(directions) / (1 + (noise / 0.8) ** 2)
-            )
+            means = answer.mean.view_as(directions)
+            # Noise alone must not give a direction to a class that no patient has.
+            moves = directions.any(1) | stands_out(means, answer.noise_on_mean)
+            point(model.head, directions + moves[:, None] * means / (1 + (noise / 0.8) ** 2))
             return state | packed(model)
         if earlier := below("votes", state):
             own = NoisySum.from_state(earlier)
@@ -219,8 +223,13 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
             model = self._builder.with_student(self._model(state), f"Student to {stage.name}")
         state, masks = state | packed(model), [labels for _, labels in self._builder.views(model)]
         name = _trained_in(stage)
-        state[name] = self._fitting_of(stage, state).on_public_masks(state[name], masks)
-        return self._model(state)
+        weights = self._fitting_of(stage, state).on_public_masks(state[name], masks)
+        return self._model(state | {name: self._without_absent(weights, model)})
+
+    def _without_absent(self, weights: torch.Tensor, model: HeadModel) -> torch.Tensor:
+        """A class for which the finder has no direction is not drawn by a later head either."""
+        never = functional.pad(torch.tensor([_NEVER]), (0, weights.shape[1] - 1))
+        return weights.where(directions_of(model.head, self.study.task).any(1, True), never)
 
     def _fitting_of(self, stage: Stage, state: Tensors) -> Fitting:
         if not self._fitting or self._fitting[0] != stage.name:

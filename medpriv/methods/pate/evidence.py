@@ -73,16 +73,21 @@ def weigh(votes: torch.Tensor, starts: torch.Tensor, noise: float, *, trained: b
     A start that was ``trained`` on real masks has finer outlines than a code can show, so it stands
     until the votes contradict it. Any other start gains from all votes that are not noise.
     """
-    starts = starts.clamp(min=0)
+    unclamped, starts = starts, starts.clamp(min=0)
     votes = votes.clamp(max=1)  # No mean code is longer, so the rest is noise.
     pooled_noise = noise * math.sqrt(len(votes))
     moves = votes.sum(0) > _CLEAR * pooled_noise
+    # Teachers drew nothing of such a class, although votes like another class's would have shown.
+    best = torch.maximum(votes.sum(0), unclamped.sum(0))
+    absent = (best <= _CLEAR * pooled_noise) & (best + _CLEAR * pooled_noise < best.max() / 2)
+    absent &= moves.any() & (not trained)
     if trained:
         moves &= (_USUAL_SHARE * votes - starts).sum(0) > _LIKELY * pooled_noise
     better = votes > (_USUAL_SHARE * starts).clamp(min=_LIKELY * noise)
     missed = _LEAST_SHARE * votes - starts > _CLEAR * noise
     from_vote = missed | (moves & better)
-    return Verdict(from_vote, ~from_vote & (~moves | (starts > _LIKELY * noise)), bool(moves.any()))
+    from_start = ~from_vote & ~absent & (~moves | (starts > _LIKELY * noise))
+    return Verdict(from_vote, from_start, bool(moves.any()))
 
 
 def _directions(codec: Codec, masks: torch.Tensor) -> torch.Tensor:
