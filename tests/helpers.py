@@ -52,7 +52,7 @@ def spending(folder=None):
     return {path.stem: Ledger(path).runs() for path in paths if path.stem != "study.exposed"}
 
 
-def stop(*_):
+def stop(*_, **__):
     """Stands in for a function, as if Ctrl-C had come there."""
     raise KeyboardInterrupt
 

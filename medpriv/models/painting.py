@@ -31,6 +31,8 @@ class Painter:
     radius_mm: tuple[float, float]
     #: The voxel size in mm along each axis of a patch.
     spacing: tuple[float, ...]
+    #: The label that each row of ``contrast`` stands for. Left empty, they are 1, 2 and so on.
+    labels: tuple[int, ...] = ()
 
     @classmethod
     def for_task(
@@ -57,7 +59,9 @@ class Painter:
                 spread = np.maximum(0.6, 0.5 * np.abs(typical))
                 # Labels include some healthy tissue, so lesions stand out more than measured.
                 contrast[index] = np.stack([1.2 * typical - spread, 1.2 * typical + spread], -1)
-        return replace(self, contrast=contrast)
+        # A label that none of them has would otherwise be learned from the paint alone.
+        rows = [at for at, medians in enumerate(seen) if medians] or list(range(len(seen)))
+        return replace(self, contrast=contrast[rows], labels=tuple(at + 1 for at in rows))
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Add a lesion to most patches. Later labels are painted as cores inside the first."""
@@ -77,7 +81,7 @@ class Painter:
             soft = (region + self._smooth(region.float(), 2.5)) / 2
             opacity = self._per_patch(rng.uniform(0, 0.8, (len(image), 1)))
             image = image * (1 - opacity * soft) + soft * texture * self._per_patch(levels)
-            label = torch.where(region, index + 1, label)
+            label = torch.where(region, self.labels[index] if self.labels else index + 1, label)
         return {"image": channels_last(image), "label": label}
 
     def _inside_head(self, image: torch.Tensor) -> torch.Tensor:

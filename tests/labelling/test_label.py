@@ -59,10 +59,11 @@ def test_nothing_is_overwritten_unasked(label, scans, tmp_path):
     mine = tmp_path / "masks" / files_below(scans)[0]
     mine.parent.mkdir()
     mine.write_bytes(b"mine")
-    assert label(scans) == 0
+    assert label(scans) == label(scans) == 2
     assert mine.read_bytes() == b"mine"
     assert label(scans, "--overwrite") == 0
     assert nib.load(mine).ndim == 3
+    assert (mine.parent / ".replaced/1" / mine.name).read_bytes() == b"mine"
 
 
 def test_a_wrong_model_folder_is_named(label, scans, capsys):

@@ -136,6 +136,7 @@ def test_patients_in_one_folder_get_a_mask_each_and_a_wrong_sequence_a_warning()
     assert label("flat") == 0
     a, b, c = table()
     assert [row["mask"] for row in (a, b, c)] == ["a1.nii.gz", "b1.nii.gz", "c1.nii.gz"]
+    assert [row["patient"] for row in (a, b, c)] == ["a", "b", "c"]
     assert not a["message"] and " t1" in b["message"] and "flat/c1" in c["message"]
 
 
@@ -185,7 +186,9 @@ def test_a_whole_study_from_dicom_to_rtstruct_releases_no_tag(capsys, caplog, re
     released = [Path("run/release", name) for name in files_below(Path("run/release"))]
     content = b"".join(
         gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-        for file in (*released, Path("out/labelling.csv"))
+        for file in released
     )
+    assert [row.pop("patient") for row in table()] == [f"MRN90817{number}" for number in range(3)]
+    shown += [cell for row in table() for name, cell in row.items() if name != "patient"]
     content += "".join([*shown, *map(str, released)]).encode() + b"".join(sent)
     assert sent and [tag for tag in tags if tag.encode() in content] == []

@@ -1,0 +1,3 @@
+from tests.labelling.support import model
+
+__all__ = ["model"]
