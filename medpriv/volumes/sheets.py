@@ -34,6 +34,7 @@ class _Volume:
         spacing = np.delete(self.spacing, axis).tolist()
         drawn = outlined(greys(values, self.limits), regions, spacing, side - 2, 2)
         tile = Image.new("RGB", (side, side))
+        ImageDraw.Draw(tile).rectangle((0, 0, side - 1, side - 1), outline="dimgrey")
         tile.paste(drawn, ((side - drawn.width) // 2, (side - drawn.height) // 2))
         _write(tile, (4, side // 2), _SIDES[axis][0], "lm")
         _write(tile, (side - 4, side // 2), _SIDES[axis][1], "rm")
@@ -53,10 +54,11 @@ def sheet(
     is_flat = values.shape[main] == 1
     planes, slices = ([main], []) if is_flat else ([2, 1, 0], _strip(areas[main]))
     rows = -(-len(slices) // ACROSS)
-    picture = Image.new("RGB", (PLANE * len(planes), PLANE + SLICE * rows))
+    side = 2 * PLANE if is_flat else PLANE
+    picture = Image.new("RGB", (side * len(planes), side + SLICE * rows))
     for at, axis in enumerate(planes):
         index = int(np.median(np.flatnonzero(areas[axis] == areas[axis].max())))
-        picture.paste(volume.tile(axis, index, PLANE, [slice(None)] * 3), (PLANE * at, 0))
+        picture.paste(volume.tile(axis, index, side, [slice(None)] * 3), (side * at, 0))
     box = _around(areas, spacing, main)
     for at, index in enumerate(slices):
         tile = volume.tile(main, index, SLICE, box)

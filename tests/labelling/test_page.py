@@ -49,7 +49,7 @@ def test_the_strip_shows_what_lies_past_the_mask_and_a_single_slice_has_none():
     assert all(tile.getpixel((SLICE // 2,) * 2) == (255,) * 3 for tile in tiles)
     assert [outline_in(tile).any() for tile in tiles] == [False] * 3 + [True] * 6 + [False] * 3
     one = values[:, 8:9]
-    assert sheet(one, one, Grid(one.shape, np.eye(4)), [[1]], "t1").size == (PLANE, PLANE)
+    assert sheet(one, one, Grid(one.shape, np.eye(4)), [[1]], "t1").size == (2 * PLANE,) * 2
 
 
 def test_only_a_sequence_that_the_model_read_is_shown():
