@@ -1,11 +1,12 @@
 """Writing what may be shared: the model, the statement, the report and any public scores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from medpriv.coordinator.method import Product
 from medpriv.coordinator.public import PublicStudy
 from medpriv.coordinator.styles import style_folder
+from medpriv.models.known import FEWEST_SCANS, Drawn, Known, worth_knowing
 from medpriv.models.model import Segmenter
 from medpriv.privacy.statement import Statement
 from medpriv.report.page import render_report
@@ -19,6 +20,10 @@ from medpriv.volumes.pictures import overlay
 from medpriv.volumes.scans import read_image
 
 _OVERLAYS = 6
+CANNOT_TELL = (
+    f"With fewer than {FEWEST_SCANS} public scans, the model cannot tell a scan of another kind "
+    "from its own, and will label it."
+)
 
 
 def backbone_of(study: PublicStudy, model: Segmenter | None) -> tuple[str, str, str] | None:
@@ -31,10 +36,24 @@ def backbone_of(study: PublicStudy, model: Segmenter | None) -> tuple[str, str, 
 
 def write_models(study: PublicStudy, product: Product, stated: Statement) -> None:
     if product.model:
-        product.model.save(study.draft / "model", statement := stated.to_json())
         product.model.to(pick_device(study.recipe.accelerator))
+        if len(study.images) >= FEWEST_SCANS:
+            known = Known.of(_drawn(study, product.model))
+            for model in (product.model, *product.styles.students):
+                for each in (model, *(member for member, _ in model.networks())):
+                    each.known = known
+        product.model.save(study.draft / "model", statement := stated.to_json())
         for style, student in enumerate(product.styles.students):
             student.save(style_folder(study, style) / "model", statement)
+
+
+def _drawn(study: PublicStudy, model: Segmenter) -> Iterator[Drawn]:
+    scans = [public.scan for public in study.scans]
+    chosen = worth_knowing(len(scans), scans[0].shape[2])
+    for done, at in enumerate(chosen, 1):
+        image, spacing = scans[at].image(), scans[at].spacing
+        yield image, spacing, model.draw(image, spacing)
+        study.progress("Getting to know the public scans", done, len(chosen))
 
 
 def write_report(
@@ -44,7 +63,8 @@ def write_report(
     write_json(study.draft / "privacy.json", statement.to_json())
     about = study.recipe.study
     record = Record.of(study.draft, about.name, about.purpose, _sources(study, product, statement))
-    page = render_report(statement, scores, pictures, product.validated, record)
+    caveat = CANNOT_TELL if product.model and not product.model.known else ""
+    page = render_report(statement, scores, pictures, product.validated, record, caveat)
     write_atomically(study.draft / "report.html", page)
 
 

@@ -1,5 +1,6 @@
 """A model's networks as one ONNX graph, whose metadata says how to use it."""
 
+import base64
 import json
 import logging
 import warnings
@@ -66,8 +67,10 @@ class _Heads(torch.nn.Module):
         window_slice: torch.Tensor | None = None,
         patches: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
-        tokens = self.features.tokens(image[:, None])[0]
+        description = self.features.reader.tokens(image[:, None])[0].float()
+        tokens = self.features.whitened(description)
         outputs = [(self.directions @ tokens.flatten(0, 1).T).unflatten(2, tokens.shape[:2])]
+        outputs.append(description)
         parts = [head.parts for head in self.heads if head.spec.cascade]
         if window_slice is not None:
             outputs.append(torch.stack([own.tokens(window_slice[:, None])[0] for own in parts]))
@@ -110,6 +113,7 @@ def write_onnx(model: Segmenter, statement: Mapping[str, Any], file: Path) -> No
         "privacy": statement,
         "model": model.spec.model_dump(mode="json"),
         "shares": [share for _, share in model.networks()],
+        "known": model.known and base64.b64encode(model.known.to_bytes()).decode(),
         "input": "\n".join(given.values()),
         "output": "\n".join(returned.values()),
         "not_in_graph": {"before": before, "after": after, "remedy": wording.REMEDY},

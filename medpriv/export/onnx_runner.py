@@ -1,5 +1,6 @@
 """The steps around an ONNX graph. This module is copied into every ONNX export."""
 
+import base64
 import hashlib
 import json
 from argparse import ArgumentParser
@@ -12,14 +13,16 @@ import torch
 from medpriv.export.runner import label_scans
 from medpriv.features.frames import Frame
 from medpriv.models.cascade.layers import Parts
+from medpriv.models.drawing import Drawing, some_tokens
 from medpriv.models.inference import slide
+from medpriv.models.known import Known
 from medpriv.models.model import Model, ModelSpec, Segmenter, Spacing, outlined
 from medpriv.volumes.preparing import BACKGROUND
 
 #: Each input that a graph may have, with the outputs that depend on it alone.
 BRANCHES = {
     "windows": ["probabilities"],
-    "slice": ["scores"],
+    "slice": ["scores", "description"],
     "window_slice": ["tokens"],
     "patches": ["odds", "features"],
 }
@@ -37,6 +40,8 @@ class OnnxModel(Segmenter):
         self.spec = ModelSpec.model_validate_json(metadata["model"])
         self.shares: list[float] = json.loads(metadata["shares"])
         self.heads: list[dict[str, Any]] = json.loads(metadata.get("heads", "[]"))
+        if known := json.loads(metadata["known"]):
+            self.known = Known.from_bytes(base64.b64decode(known), len(self.spec.task.channels))
         # onnxruntime runs all of a graph, so each branch is cut out to run by itself.
         cut = onnx.utils.Extractor(whole).extract_model
         self.sessions = {
@@ -48,17 +53,23 @@ class OnnxModel(Segmenter):
         }
 
     def probabilities(self, image: torch.Tensor, spacing: Spacing = (1, 1, 1)) -> torch.Tensor:
+        return self.draw(image, spacing).probabilities
+
+    def draw(self, image: torch.Tensor, spacing: Spacing) -> Drawing:
         spec = self.spec
         if not spec.features:
-            return slide(lambda batch: self._run("windows", batch)[0], image, spec.network.patch)
+            patch = spec.network.patch
+            return Drawing(slide(lambda batch: self._run("windows", batch)[0], image, patch))
         frame = Frame.of(image, spacing, spec.features.slice_mm)
         slices = frame.cut(image, BACKGROUND).unbind(1)
-        scores = torch.stack([self._run("slice", one)[0] for one in slices], 2)
-        maps = [
-            share * outlined(spec, image, spacing, frame.spread(scores[at]), self._parts(at))
-            for at, share in enumerate(self.shares)
-        ]
-        return torch.stack(maps).sum(0)
+        scores, tokens = zip(*(self._run("slice", one) for one in slices), strict=True)
+        tissue = frame.tissue(image, len(tokens[0]))
+        seen = some_tokens(torch.stack(tokens), tissue, len(spec.features.channels))
+        drawings = (
+            Drawing(outlined(spec, image, spacing, own, self._parts(at)), own, seen)
+            for at, own in enumerate(map(frame.spread, torch.stack(scores, 2)))
+        )
+        return Drawing.mean_of(drawings, self.shares)
 
     def _parts(self, head: int) -> Parts | None:
         if not (cascade := self.spec.cascade):

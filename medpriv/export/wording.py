@@ -52,7 +52,9 @@ def tensors(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
         }
         returned = {
             "scores": f"(heads, {classes}, cells, cells), for each head, class and small square "
-            "of the slice, in standard deviations of normal tissue. They are not probabilities."
+            "of the slice, in standard deviations of normal tissue. They are not probabilities.",
+            "description": "(cells, cells, width), the backbone's own description of each small "
+            "square, by which a scan of another kind is told.",
         }
     else:
         patch, axes = _sizes_and_axes(spec.network.patch)

@@ -119,7 +119,10 @@ class Features:
 
     def tokens(self, slices: torch.Tensor) -> torch.Tensor:
         """Map (channels, n, x, y) slices to (n, x, y, components) tokens."""
-        centred = self.reader.tokens(slices).float() - self.whitening["whitening.mean"]
+        return self.whitened(self.reader.tokens(slices))
+
+    def whitened(self, tokens: torch.Tensor) -> torch.Tensor:
+        centred = tokens.float() - self.whitening["whitening.mean"]
         return centred @ self.whitening["whitening.matrix"]
 
     def vote(self, scans: Iterable[PreparedScan], task: Task) -> torch.Tensor:

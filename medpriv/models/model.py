@@ -20,11 +20,13 @@ from medpriv.features.tokens import Features
 from medpriv.models.cascade import redrawing
 from medpriv.models.cascade.layers import Layers, Parts
 from medpriv.models.cascade.linear import Description
+from medpriv.models.drawing import Drawing, some_tokens
 from medpriv.models.inference import largest_component, predict
+from medpriv.models.known import KNOWN_FILE, Known
 from medpriv.models.network import build_network, kind_of
 from medpriv.models.networks.head import directions_of
 from medpriv.models.outlines import lesion_maps
-from medpriv.models.review import Review
+from medpriv.models.review import Review, review
 from medpriv.models.settings import CascadeSpec, NetworkSpec, OutlineSpec
 from medpriv.models.snapping import snap_to_scan
 from medpriv.models.weights import load_weights, save_weights, tensors_sha256
@@ -68,18 +70,24 @@ class Segmenter(ABC):
     spec: ModelSpec
     #: What a head is built on.
     features: Features | None = None
+    #: What ordinary scans look like. It changes nothing that is drawn, so no digest covers it.
+    known: Known | None = None
 
     @abstractmethod
     def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
         """Return class probabilities for a prepared image with this voxel size in mm."""
 
+    def draw(self, image: torch.Tensor, spacing: Spacing) -> Drawing:
+        """Return ``probabilities`` with what was seen on the way."""
+        return Drawing(self.probabilities(image, spacing))
+
     def examine(
         self, image: torch.Tensor, spacing: Spacing, *, anyway: bool = False
     ) -> tuple[torch.Tensor | None, Review]:
         """Return ``probabilities`` with their review, or None for a scan that is refused."""
-        probabilities = self.probabilities(image, spacing)
-        unsure = ((probabilities > 0.1) & (probabilities < 0.9)).sum()
-        return probabilities, Review(float(unsure / (probabilities > 0.1).sum().clamp(min=1)))
+        drawing = self.draw(image, spacing)
+        verdict = review(image, spacing, drawing, self.known, self.spec.task.channels)
+        return None if verdict.refusal and not anyway else drawing.probabilities, verdict
 
     @abstractmethod
     def to(self, device: torch.device | str) -> None: ...
@@ -94,7 +102,7 @@ class Segmenter(ABC):
     def networks(self) -> list[tuple["Model", float]]:
         """Return the models with one network each of which this is the mean, with their shares."""
 
-    def label(self, scan: Scan | Sequence[Scan]) -> nib.Nifti1Image:
+    def label(self, scan: Scan | Sequence[Scan], *, anyway: bool = False) -> nib.Nifti1Image:
         """Return a scan's mask on its own grid, with the values that ``medpriv label`` writes.
 
         It spends no privacy. The mask is as private as the scan: the guarantee covers the patients
@@ -106,9 +114,11 @@ class Segmenter(ABC):
             scan: A path or a nibabel image that holds every channel, or a list with one for each
                 sequence, in the order of ``spec.task.channels``. A path may name a NIfTI, NRRD or
                 MetaImage file, a folder with one DICOM series, or any file of a series.
+            anyway: Label even a scan of another kind than the model knows. That, and any other
+                reason to doubt the mask, is given as a warning.
 
         Raises:
-            MedprivError: If the scan cannot be read, or does not fit the model.
+            MedprivError: If the scan cannot be read, does not fit the model, or is refused.
         """
         given: Sequence[Any] = scan if isinstance(scan, list | tuple) else [scan]
         if not given or not all(isinstance(part, str | PathLike | SpatialImage) for part in given):
@@ -117,13 +127,18 @@ class Segmenter(ABC):
             ImageInMemory(part) if isinstance(part, SpatialImage) else Path(part) for part in given
         ]
         values, grid = read_image(sources, len(self.spec.task.channels))
-        for warning in scan_warnings(values, grid, sources):
+        image = prepare_image(values, grid, self.spec.task)
+        found, verdict = self.examine(image, grid.spacing_at(image.shape[1:]), anyway=anyway)
+        if found is None:
+            raise MedprivError(f"{verdict.refusal} To label it all the same, pass anyway=True.")
+        doubts = filter(None, (verdict.refusal, *verdict.signs))
+        for warning in (*scan_warnings(values, grid, sources), *doubts):
             warnings.warn(warning, stacklevel=2)
-        mask = to_image(self.spec.task.to_numbers(self.segment(values, grid)), grid)
+        mask = to_image(self.spec.task.to_numbers(self.labels(found, image, grid)), grid)
         return nib.Nifti1Image(mask.dataobj, mask.header.get_best_affine(), mask.header)
 
     def segment(self, values: Array, grid: Grid) -> Array:
-        """Return the labels of a raw scan, on its own grid."""
+        """Return the labels of a raw scan, on its own grid. No scan is refused."""
         image = prepare_image(values, grid, self.spec.task)
         return self.labels(self.probabilities(image, grid.spacing_at(image.shape[1:])), image, grid)
 
@@ -169,6 +184,9 @@ class Model(Segmenter):
         stated = Provenance.stated_in(statement, folder)
         save_weights(self.network, folder / "weights.safetensors", stated.metadata())
         entry = kind_of(self.spec.network).describe(self.spec.network, self.spec.task)
+        if self.known:
+            write_atomically(folder / KNOWN_FILE, self.known.to_bytes())
+            entry = entry | {"knows_scans": len(self.known.hazes)}
         self._describe(folder, statement, **entry)
 
 
@@ -207,8 +225,15 @@ class HeadModel(Model):
         return frame.spread((tokens @ directions_of(self.head, self.spec.task).T).movedim(3, 0))
 
     def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
-        parts = self.parts if self.spec.cascade else None
-        return outlined(self.spec, image, spacing, self.scores(image, spacing), parts)
+        return self.draw(image, spacing).probabilities
+
+    def draw(self, image: torch.Tensor, spacing: Spacing) -> Drawing:
+        reader, parts = self.features.reader, self.parts if self.spec.cascade else None
+        frame = reader.frame(image, spacing)
+        tokens = reader.tokens(frame.cut(image, BACKGROUND))
+        seen = some_tokens(tokens, frame.tissue(image, tokens.shape[1]), len(reader.channels))
+        scores = self.scores(image, spacing, self.features.whitened(tokens))
+        return Drawing(outlined(self.spec, image, spacing, scores, parts), scores, seen)
 
     def find(self, image: torch.Tensor, spacing: Spacing, tokens: torch.Tensor) -> redrawing.Found:
         return _find(self.spec, image, spacing, self.scores(image, spacing, tokens))
@@ -249,6 +274,7 @@ class AveragedModel(Segmenter):
     ) -> None:
         self.members, self.weights, self.names = members, weights, names
         self.spec, self.features = members[0].spec, members[0].features
+        self.known = next((member.known for member in members if member.known), None)
         for name, member in zip(names, members, strict=True):
             if member.spec.task != self.spec.task:
                 raise MedprivError(
@@ -257,10 +283,13 @@ class AveragedModel(Segmenter):
                 )
 
     def probabilities(self, image: torch.Tensor, spacing: Spacing = _MILLIMETRE) -> torch.Tensor:
-        total = torch.zeros(len(self.spec.task.classes), *image.shape[1:])
-        for member, weight in zip(self.members, self.weights, strict=True):
-            total += member.probabilities(image, spacing) * (weight / sum(self.weights))
-        return total
+        return self.draw(image, spacing).probabilities
+
+    def draw(self, image: torch.Tensor, spacing: Spacing) -> Drawing:
+        drawings = (member.draw(image, spacing) for member in self.members)
+        shares = [weight / sum(self.weights) for weight in self.weights]
+        knowing = next((at for at, own in enumerate(self.members) if own.known), 0)
+        return Drawing.mean_of(drawings, shares, knowing)
 
     def to(self, device: torch.device | str) -> None:
         for member in self.members:
@@ -358,16 +387,22 @@ def load_model(folder: Path) -> Segmenter:
     # Building the network that a damaged model.json describes could take all the memory.
     if not weights.is_file() or weights.stat().st_size < spec.network.fewest_weights:
         raise MedprivError(f"{weights}: the weights are missing, damaged or another network's.")
-    features = None
+    features, known = None, None
     try:
+        if "knows_scans" in read_model_json(folder / "model.json"):
+            known = Known.from_bytes((folder / KNOWN_FILE).read_bytes(), len(spec.task.channels))
         if spec.features:
             if not (folder / "backbone").is_dir():  # It would be taken for a name to download.
                 raise MedprivError("its backbone is missing")
             backbone = load_backbone(str(folder / "backbone"))
             spec.features.require_channels(len(spec.task.channels))
             features = Features.checked(spec.features, backbone, load_file(folder / WHITENING_FILE))
+        if known and not known.fits(features and features.reader):
+            raise MedprivError(f"its {KNOWN_FILE} is another model's")
         network = new_network(spec, features)
     except (OSError, SafetensorError, MedprivError) as error:
         raise MedprivError(f"{folder}: {error}. Copy the whole model folder again.") from error
     load_weights(network, weights)
-    return HeadModel(spec, network, features) if features else Model(spec, network)
+    model = HeadModel(spec, network, features) if features else Model(spec, network)
+    model.known = known
+    return model

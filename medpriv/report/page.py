@@ -31,6 +31,7 @@ def render_report(
     overlays: Mapping[str, bytes],
     validated: Sequence[NoisyScore] = (),
     record: Record | None = None,
+    caveat: str = "",
 ) -> str:
     """``overlays`` holds PNG pictures of public scans, by caption."""
     templates = Environment(
@@ -53,6 +54,7 @@ def render_report(
         validated=validated,
         scores={SCORE_NAMES[name]: score for name, score in scores.items()},
         overlays=overlays,
+        caveat=caveat,
     )
 
 

@@ -8,6 +8,8 @@ from medpriv.coordinator.method import Coordinator, RoundsCoordinator
 from medpriv.planning.forecast import describe
 from medpriv.planning.method import Forecast, forecast_of
 from medpriv.planning.work import needs_of
+from medpriv.coordinator.release import CANNOT_TELL
+from medpriv.models.known import FEWEST_SCANS
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import check_target
 from medpriv.site.workers import Workers
@@ -105,6 +107,8 @@ def _remarks(wiring: Wiring) -> list[str]:
         )
         if parties.honest == 1:
             notes.append("With so few sites, each adds all the noise, as under trust: site.")
+    if wiring.config.record.split == "train" and len(wiring.public.images) < FEWEST_SCANS:
+        notes.append(CANNOT_TELL)
     if wiring.config.control:
         notes.append("This is a control: every patient's record is treated as empty.")
     if wiring.test_is_public and wiring.manifest.split("test"):
