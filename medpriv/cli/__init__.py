@@ -1,6 +1,7 @@
 """The ``medpriv`` command. Subcommands import PyTorch only when they run, so help is instant."""
 
 import argparse
+import logging
 import re
 import sys
 import tempfile
@@ -64,6 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest and "overrides" not in options:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.overrides = rest
+    # Warnings must reach the operator even if a plugin or a caller has set up its own logging.
+    logging.getLogger("medpriv").addHandler(shown := logging.lastResort or logging.StreamHandler())
     try:
         with writing(Path(getattr(options, "output", None) or "."), Path(tempfile.gettempdir())):
             return options.run(options) or 0
@@ -80,4 +83,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130
+    finally:
+        logging.getLogger("medpriv").removeHandler(shown)
     return 2

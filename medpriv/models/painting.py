@@ -31,7 +31,7 @@ class Painter:
     radius_mm: tuple[float, float]
     #: The voxel size in mm along each axis of a patch.
     spacing: tuple[float, ...]
-    #: The label that each row of ``contrast`` stands for. Left empty, they are 1, 2 and so on.
+    #: The labels to paint. Left empty, all are painted.
     labels: tuple[int, ...] = ()
 
     @classmethod
@@ -60,17 +60,19 @@ class Painter:
                 # Labels include some healthy tissue, so lesions stand out more than measured.
                 contrast[index] = np.stack([1.2 * typical - spread, 1.2 * typical + spread], -1)
         # A label that none of them has would otherwise be learned from the paint alone.
-        rows = [at for at, medians in enumerate(seen) if medians] or list(range(len(seen)))
-        return replace(self, contrast=contrast[rows], labels=tuple(at + 1 for at in rows))
+        labels = tuple(label for label, medians in enumerate(seen, 1) if medians)
+        return replace(self, contrast=contrast, labels=labels)
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Add a lesion to most patches. Later labels are painted as cores inside the first."""
         image, label = batch["image"].clone(), batch["label"]
         inside = self._inside_head(image)
         depth = self._lesion_depth(inside, rng)
-        low, high = (bound[:, None] for bound in np.moveaxis(self.contrast, -1, 0))
+        painted = self.labels or range(1, len(self.contrast) + 1)
+        contrast = self.contrast[[own - 1 for own in painted]]
+        low, high = (bound[:, None] for bound in np.moveaxis(contrast, -1, 0))
         brightness = low + (high - low) * rng.random((len(low), *image.shape[:2]))
-        clearest = int(np.abs(self.contrast[0].mean(1)).argmax())
+        clearest = int(np.abs(contrast[0].mean(1)).argmax())
         for patch, channel in np.argwhere(rng.random(image.shape[:2]) < _COPIED_CHANNEL_SHARE):
             image[patch, channel] = image[patch, clearest]
             brightness[:, patch, channel] = brightness[:, patch, clearest]
@@ -81,7 +83,7 @@ class Painter:
             soft = (region + self._smooth(region.float(), 2.5)) / 2
             opacity = self._per_patch(rng.uniform(0, 0.8, (len(image), 1)))
             image = image * (1 - opacity * soft) + soft * texture * self._per_patch(levels)
-            label = torch.where(region, self.labels[index] if self.labels else index + 1, label)
+            label = torch.where(region, painted[index], label)
         return {"image": channels_last(image), "label": label}
 
     def _inside_head(self, image: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ import yaml
 from medpriv import load_model
 from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network
+from medpriv.models.review import Review
 from medpriv.models.settings import NetworkSpec
 from medpriv.site.site import Site
 from medpriv.volumes.scans import Task
@@ -19,6 +20,12 @@ from tests.volumes.dicom_support import OBLIQUE, write_seg, write_series
 
 BALL = np.linalg.norm(np.indices((24, 20, 4)).T - [12, 9, 2], axis=-1).T
 pytestmark = pytest.mark.usefixtures("in_own_folder")
+
+
+@pytest.fixture(autouse=True)
+def undoubted(monkeypatch):
+    """These models are untrained, and the messages here are about the files."""
+    monkeypatch.setattr("medpriv.models.model.review", lambda *_: Review(0))
 
 
 def head(seed=0):

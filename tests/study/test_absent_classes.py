@@ -26,11 +26,10 @@ def drawn(run, cohort):
     return {int(n) for row in rows for n in np.unique(model.label(row["image"]).dataobj)}
 
 
-def test_a_dry_run_names_the_class(config, tmp_path, caplog):
+def test_a_dry_run_names_the_class(config, tmp_path, capsys):
     for _ in range(2):  # The second time, the files' checks are remembered.
-        caplog.clear()
         assert train(config, tmp_path / "run", *CLASSES, "--dry-run") == 0
-        assert "necrosis" in caplog.text and "lesion" not in caplog.text
+        assert "necrosis" in (shown := capsys.readouterr().err) and "lesion" not in shown
 
 
 def test_a_site_hears_of_its_empty_masks_and_answers_like_any_other(apart, caplog):
