@@ -43,7 +43,7 @@ FOREIGN = {
 CHANGES = {
     spoil.noise: FOREIGN,
     spoil.motion: FOREIGN,
-    spoil.cut_off: ("acdc", "cheng", "lgg"),
+    spoil.cut_off: FOREIGN,
     spoil.swapped: ("lgg",),
     spoil.other_scanner: FOREIGN,
     spoil.other_resolution: FOREIGN,

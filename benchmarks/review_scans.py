@@ -77,7 +77,9 @@ def other_scanner(scan: Scan, rng: np.random.Generator) -> Scan:
     values = (scan.values - scan.values.min()) / np.ptp(scan.values)
     values = values ** rng.choice([0.75, 1.3])
     values *= np.linspace(0.85, 1.15, len(values))[:, None, None, None]
-    real, imaginary = rng.normal(0, 0.03 * values[values > values.mean()].mean(), (2, *values.shape))
+    real, imaginary = rng.normal(
+        0, 0.03 * values[values > values.mean()].mean(), (2, *values.shape)
+    )
     return replace(scan, values=np.hypot(values + real, imaginary))
 
 

@@ -26,6 +26,7 @@ _INFERENCE = {
     "output_dir": None,
     "overwrite": False,
     "probabilities": False,
+    "anyway": False,
     "device": "$'cuda' if torch.cuda.is_available() else 'cpu'",
     "model": {"_target_": "scripts.export.runner.load_bundle", "root": "@bundle_root"},
     "network_def": {"_target_": "scripts.export.runner.network_of", "model": "@model"},
@@ -36,6 +37,7 @@ _INFERENCE = {
         "output": "@output_dir",
         "overwrite": "@overwrite",
         "probabilities": "@probabilities",
+        "anyway": "@anyway",
         "device": "@device",
     },
 }

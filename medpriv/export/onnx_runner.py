@@ -110,6 +110,7 @@ def main(graph: Path) -> None:
     add("--model", type=Path, default=graph, help="the ONNX file, if it was moved")
     add("--overwrite", action="store_true", help="replace masks that exist")
     add("--probabilities", action="store_true", help="also write probability maps")
+    add("--anyway", action="store_true", help="also label scans of another kind")
     options = parser.parse_args()
     if not options.model.is_file():
         parser.error(f"{options.model} is missing. Name the ONNX file with --model.")
@@ -119,4 +120,5 @@ def main(graph: Path) -> None:
         options.output,
         overwrite=options.overwrite,
         probabilities=options.probabilities,
+        anyway=options.anyway,
     )

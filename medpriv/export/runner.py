@@ -33,9 +33,10 @@ def label_scans(
     *,
     overwrite: bool = False,
     probabilities: bool = False,
+    anyway: bool = False,
     device: str = "cpu",
 ) -> None:
-    """Write a NIfTI mask for each scan. If any fails, exit with the causes."""
+    """Write a NIfTI mask for each scan. If any gets none, exit with the causes."""
     if not inputs or output is None:
         raise SystemExit(
             "Error: name the scans with --dataset_dir, and a folder with --output_dir."
@@ -46,11 +47,11 @@ def label_scans(
     model.to(device)
     try:
         scans = find_scans(paths, folder, model.spec.task.channels)
-        labeller = Labeller(model, folder, overwrite=overwrite, probabilities=probabilities)
+        labeller = Labeller(model, folder, overwrite, probabilities, anyway=anyway)
         outcomes = labeller.run(scans)
     except (MedprivError, OSError) as error:
         raise SystemExit(printable(f"Error: {error}")) from None
     for outcome in outcomes:
         print(printable(f"{outcome.scan.mask}: {outcome.status}. {outcome.message}".strip()))
-    if failed := sum(outcome.status == "failed" for outcome in outcomes):
-        raise SystemExit(f"Error: {failed} scan(s) failed. {TABLE} gives the causes.")
+    if left := sum(outcome.status in ("failed", "refused") for outcome in outcomes):
+        raise SystemExit(f"Error: {left} scan(s) failed or were refused. {TABLE} gives the causes.")

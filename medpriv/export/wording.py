@@ -153,6 +153,10 @@ def steps_outside(spec: ModelSpec) -> tuple[dict[str, str], dict[str, str]]:
         after["largest component"] = (
             "Keep the largest connected piece (models/inference.py: largest_component)."
         )
+    after["review"] = (
+        "Refuse a scan of another kind than those in the metadata's known, and name any reason "
+        "to doubt the mask (models/review.py: review)."
+    )
     return before, after
 
 

@@ -27,11 +27,16 @@ class Appearance:
     haze: float
     #: For each channel, ``CONTRASTS`` numbers on how it differs from the others.
     contrasts: Array
+    #: The tissue's length along each axis in mm, and whether an edge of the scan cuts through it.
+    lengths: Array
+    is_cut: Array
 
     @classmethod
     def of(cls, image: torch.Tensor, spacing: tuple[float, ...]) -> Self:
-        shown = fullest(_tissue(image.numpy()).sum((0, 1)))
-        sharp = image[..., shown].movedim(3, 1).float()
+        areas = cross_sections(_tissue(image.numpy()))
+        lengths = np.multiply([np.sum(own > own.max() / 10) for own in areas], spacing)
+        is_cut = np.array([own[[0, -1]].max() > own.max() / 2 for own in areas])
+        sharp = image[..., fullest(areas[2])].movedim(3, 1).float()
         shape = np.clip(np.multiply(sharp.shape[2:], spacing[:2]) / _PIXEL_MM, *_SIDES).round()
         slices = functional.interpolate(
             sharp, [int(side) for side in shape], mode="bilinear", antialias=True
@@ -51,7 +56,13 @@ class Appearance:
         ]
         flat, steep = np.quantile(np.hypot(*np.gradient(grey, axis=(1, 2)))[tissue], [0.25, 0.95])
         haze = float(np.log(flat / (steep + 1e-6) + 0.01))
-        return cls(np.divide(layout, [*LAYOUT.values()]), haze, _contrasts(slices, tissue))
+        steps = np.divide(layout, [*LAYOUT.values()])
+        return cls(steps, haze, _contrasts(slices, tissue), lengths, is_cut)
+
+
+def cross_sections(mask: Array) -> list[Array]:
+    """Count a mask's voxels in each slice, along each axis."""
+    return [mask.sum(tuple({0, 1, 2} - {axis})) for axis in range(3)]
 
 
 def fullest(areas: Array) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from medpriv.models.appearance import fullest
+from medpriv.models.appearance import cross_sections, fullest
 from medpriv.volumes.geometry import Array
 
 _TOKENS = 256
@@ -49,7 +49,7 @@ class Drawing:
         chances = self.probabilities.numpy()
         maybe = [own[own > 0.1] for own in chances]
         unsure = [np.mean(own < 0.9) for own in maybe if own.size]
-        doubts = {UNSURE: float(np.mean(unsure)) if self.mask.any() and unsure else 1.0}
+        doubts = {UNSURE: float(np.mean(unsure)) if unsure else 1.0}
         if self.scores is not None:
             scores = self.scores.numpy()
             peaks = np.array([max(own.max(), 1e-3) for own in scores])
@@ -60,13 +60,15 @@ class Drawing:
 
     @property
     def doubt(self) -> float:
+        """An empty mask has the most, since it may have missed everything."""
+        if not self.mask.any():
+            return 1.0
         return float(np.average([*self.doubts.values()], weights=[*map(_WEIGHTS.get, self.doubts)]))
 
     @property
     def contacts(self) -> Array:
         """For each axis, the mask's two end slices as shares of its largest, the smaller first."""
-        areas = [self.mask.sum(tuple({0, 1, 2} - {axis})) for axis in range(3)]
-        return np.sort([own[[0, -1]] / max(own.max(), 1) for own in areas])
+        return np.sort([own[[0, -1]] / max(own.max(), 1) for own in cross_sections(self.mask)])
 
 
 def some_tokens(tokens: torch.Tensor, tissue: torch.Tensor, channels: int) -> torch.Tensor:

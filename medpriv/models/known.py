@@ -37,7 +37,6 @@ class Known:
     layouts: Array
     hazes: Array
     contrasts: Array
-    #: The field of view along each axis, in mm.
     lengths: Array
     #: As in ``Drawing``.
     doubts: Array
@@ -52,9 +51,9 @@ class Known:
         """Learn from prepared public scans, each with its spacing and the model's drawing."""
         rows, samples = [], []
         for image, spacing, drawing in scans:
-            own, lengths = Appearance.of(image, spacing), np.multiply(image.shape[1:], spacing)
+            own = Appearance.of(image, spacing)
             rows.append(
-                (own.layout, own.haze, own.contrasts, lengths, drawing.doubt, drawing.contacts)
+                (own.layout, own.haze, own.contrasts, own.lengths, drawing.doubt, drawing.contacts)
             )
             samples += [] if drawing.tokens is None else [drawing.tokens]
         columns = [np.array(column, np.float32) for column in zip(*rows, strict=True)]

@@ -16,8 +16,8 @@ _FOREIGN, _STRANGE = 1.1, 0.85
 _FOREIGN_TOKENS = 0.5
 _SWAPPED = 4.0
 #: How far a scan must pass nearly all public ones.
-_NEARLY_ALL, _MORE_HAZE, _MORE_DOUBT, _MORE_CONTACT = 0.95, 0.15, 0.08, 0.3
-_SHORT = 0.75  # Of the shortest public scan.
+_NEARLY_ALL, _MORE_HAZE, _MORE_DOUBT, _MORE_CONTACT = 0.95, 0.12, 0.08, 0.2
+_SHORT = 0.8  # Of the lower quartile of the public scans' lengths.
 _SIGN_WEIGHT = 0.2  # Each sign takes the score this much of the way to 1.
 _EDGES = "left or right", "front or back", "top or bottom"
 _DOUBTS = {
@@ -54,12 +54,12 @@ def review(
         scan = Appearance.of(image, spacing)
         gaps, strangeness = known.layout_gaps(scan), known.strangeness(drawing.tokens)
         # One channel that is familiar is enough to show the body part.
-        if foreignness(gaps, strangeness.min(), bool(known.tokens.size)) > _FOREIGN:
+        anatomy = foreignness(gaps, strangeness.min(), bool(known.tokens.size))
+        if max(float(np.linalg.norm(gaps)), anatomy) > _FOREIGN:
             return Review(1.0, refusal=_refusal(gaps, strangeness.min()))
-        is_short = np.multiply(image.shape[1:], spacing) < _SHORT * known.lengths.min(0)
         signs = [
             *_of_scan(scan, known, channels),
-            *_cut_off(drawing, _most(known.contacts) * ~is_short[:, None]),
+            *_cut_off(drawing, _most(known.contacts)),
             *_of_drawing(drawing, known),
         ]
         if foreignness(gaps, strangeness.max(), bool(known.tokens.size)) > _STRANGE:
@@ -88,10 +88,16 @@ def _most(values: Array) -> Array:
 def _of_scan(scan: Appearance, known: Known, channels: Sequence[str]) -> Iterator[str]:
     resembled, gain = known.likeliest_order(scan)
     if gain > _SWAPPED:
-        moved = (f"{channels[a]} looks like {channels[b]}" for a, b in enumerate(resembled) if a != b)
+        moved = (
+            f"{channels[a]} looks like {channels[b]}" for a, b in enumerate(resembled) if a != b
+        )
         yield f"The sequences may be swapped: {', '.join(moved)}."
-    if scan.haze > _most(known.hazes) + _MORE_HAZE:
+    most = _most(known.hazes)
+    if scan.haze > most + max(_MORE_HAZE, 0.6 * (most - np.median(known.hazes))):
         yield "The scan is hazier than the public scans, as from motion."
+    is_short = scan.lengths < _SHORT * np.quantile(known.lengths, 0.25, axis=0)
+    for edge in np.compress(is_short & scan.is_cut, _EDGES):
+        yield f"The scan covers less than the public scans, and ends early at its {edge} edge."
 
 
 def _cut_off(drawing: Drawing, usual: Array) -> Iterator[str]:
@@ -101,6 +107,8 @@ def _cut_off(drawing: Drawing, usual: Array) -> Iterator[str]:
 
 
 def _of_drawing(drawing: Drawing, known: Known) -> Iterator[str]:
-    if drawing.doubt > _most(known.doubts) + _MORE_DOUBT:
-        worst = max(drawing.doubts, key=drawing.doubts.__getitem__)
-        yield _DOUBTS[worst] if drawing.mask.any() else "Nothing was drawn, unlike in public scans."
+    if not drawing.mask.any():
+        if np.median(known.doubts) < 1:
+            yield "Nothing was drawn, although something is in most public scans."
+    elif drawing.doubt > _most(known.doubts) + _MORE_DOUBT:
+        yield _DOUBTS[max(drawing.doubts, key=drawing.doubts.__getitem__)]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from medpriv.coordinator.method import Coordinator, RoundsCoordinator
+from medpriv.coordinator.release import CANNOT_TELL
+from medpriv.models.known import FEWEST_SCANS
 from medpriv.planning.forecast import describe
 from medpriv.planning.method import Forecast, forecast_of
 from medpriv.planning.work import needs_of
-from medpriv.coordinator.release import CANNOT_TELL
-from medpriv.models.known import FEWEST_SCANS
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import check_target
 from medpriv.site.workers import Workers
