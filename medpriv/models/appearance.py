@@ -1,4 +1,4 @@
-"""A few numbers on how a prepared scan looks. They need no network, and no particular voxel size."""
+"""A few numbers on how a prepared scan looks. They need no network, and take any voxel size."""
 
 from dataclasses import dataclass
 from typing import Self

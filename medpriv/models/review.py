@@ -47,23 +47,21 @@ def review(
     channels: Sequence[str],
 ) -> Review:
     """Judge a prepared scan and its drawing. Without ``known``, only the drawing can be judged."""
-    if known is None:
-        # Only public scans could show whether the structure usually reaches the end slices.
-        signs = [*_cut_off(drawing, np.array([[0], [0], [1]]))]
-    else:
-        scan = Appearance.of(image, spacing)
-        gaps, strangeness = known.layout_gaps(scan), known.strangeness(drawing.tokens)
-        # One channel that is familiar is enough to show the body part.
-        anatomy = foreignness(gaps, strangeness.min(), bool(known.tokens.size))
-        if max(float(np.linalg.norm(gaps)), anatomy) > _FOREIGN:
-            return Review(1.0, refusal=_refusal(gaps, strangeness.min()))
-        signs = [
-            *_of_scan(scan, known, channels),
-            *_cut_off(drawing, _most(known.contacts)),
-            *_of_drawing(drawing, known),
-        ]
-        if foreignness(gaps, strangeness.max(), bool(known.tokens.size)) > _STRANGE:
-            signs.append("The scan looks unlike the public scans.")
+    if known is None:  # Only public scans show what is usual, even at the scan's edge.
+        return Review(drawing.doubt)
+    scan = Appearance.of(image, spacing)
+    gaps, strangeness = known.layout_gaps(scan), known.strangeness(drawing.tokens)
+    # One channel that is familiar is enough to show the body part.
+    anatomy = foreignness(gaps, strangeness.min(), bool(known.tokens.size))
+    if max(float(np.linalg.norm(gaps)), anatomy) > _FOREIGN:
+        return Review(1.0, refusal=_refusal(gaps, strangeness.min()))
+    signs = [
+        *_of_scan(scan, known, channels),
+        *_cut_off(drawing, _most(known.contacts)),
+        *_of_drawing(drawing, known),
+    ]
+    if foreignness(gaps, strangeness.max(), bool(known.tokens.size)) > _STRANGE:
+        signs.append("The scan looks unlike the public scans.")
     return Review(1 - (1 - drawing.doubt) * (1 - _SIGN_WEIGHT) ** len(signs), tuple(signs))
 
 

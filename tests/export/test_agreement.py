@@ -15,11 +15,14 @@ from monai.inferers import sliding_window_inference
 from torch.nn.functional import interpolate
 
 from medpriv.export.onnx_file import write_onnx
+from medpriv.export.onnx_runner import OnnxModel
 from medpriv.features.backbone import load_backbone
 from medpriv.features.tokens import Features, Reader
 from tests.export.conftest import FORMAT1, STATEMENT
 from tests.helpers import ROOT, medpriv, write_backbone
 from tests.models.cascades import cascade, seeded_weights
+from tests.models.test_review import SPACING, learned, noise, prepared
+from tests.models.test_review import head as raw_head
 
 pytestmark = pytest.mark.slow
 # One process for every export, since starting one takes longer than labelling.
@@ -152,6 +155,20 @@ def test_a_graph_names_its_guarantee_and_its_missing_steps_but_no_path(graphs, n
     assert listed & optional == steps and "normalisation" in listed
     for place in (ROOT, sys.prefix, graphs.parent):
         assert os.fsencode(place) not in file.read_bytes()
+
+
+def test_a_graph_refuses_and_reviews_as_its_model_does(tmp_path):
+    model = cascade(is_corrected=False)
+    model.known = learned(model.draw)
+    write_onnx(model, STATEMENT, tmp_path / "model.onnx")
+    exported, swapped = OnnxModel(tmp_path / "model.onnx"), prepared(raw_head(10)[::-1])
+    assert exported.examine(prepared(noise()), SPACING)[0] is None
+    found, wanted = (own.examine(swapped, SPACING)[1] for own in (exported, model))
+    assert found.signs == wanted.signs != ()
+    assert found.score == pytest.approx(wanted.score, abs=0.01)
+    assert torch.allclose(
+        *(own.draw(swapped, SPACING).tokens for own in (exported, model)), atol=0.01
+    )
 
 
 def test_a_cascades_graph_holds_its_backbone_once(tmp_path):

@@ -13,7 +13,7 @@ def test_a_model_knows_its_public_scans(config, tmp_path):
     cases, release = write_phantoms(spec, tmp_path / "cohort"), tmp_path / "run/release"
     assert train(config, tmp_path / "run", "--method", "dpsgd", "--data.cases", cases) == 0
     model = load_model(release / "model")
-    assert [len(member.known.hazes) for member, _ in model.networks()] == [5, 5]
+    assert len(model.known.hazes) == 5
     noise = torch.randn(2, 24, 24, 24, generator=torch.Generator().manual_seed(0))
     assert model.examine(noise, (8, 8, 8))[0] is None
     assert CANNOT_TELL not in (release / "report.html").read_text()
