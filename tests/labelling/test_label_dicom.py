@@ -11,6 +11,7 @@ import yaml
 from medpriv import load_model
 from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network
+from medpriv.models.review import Review
 from medpriv.models.settings import NetworkSpec
 from medpriv.site.site import Site
 from medpriv.volumes.scans import Task
@@ -19,6 +20,12 @@ from tests.volumes.dicom_support import OBLIQUE, write_seg, write_series
 
 BALL = np.linalg.norm(np.indices((24, 20, 4)).T - [12, 9, 2], axis=-1).T
 pytestmark = pytest.mark.usefixtures("in_own_folder")
+
+
+@pytest.fixture(autouse=True)
+def undoubted(monkeypatch):
+    """These models are untrained, and the messages here are about the files."""
+    monkeypatch.setattr("medpriv.models.model.review", lambda *_: Review(0))
 
 
 def head(seed=0):
@@ -136,6 +143,7 @@ def test_patients_in_one_folder_get_a_mask_each_and_a_wrong_sequence_a_warning()
     assert label("flat") == 0
     a, b, c = table()
     assert [row["mask"] for row in (a, b, c)] == ["a1.nii.gz", "b1.nii.gz", "c1.nii.gz"]
+    assert [row["patient"] for row in (a, b, c)] == ["a", "b", "c"]
     assert not a["message"] and " t1" in b["message"] and "flat/c1" in c["message"]
 
 
@@ -185,7 +193,9 @@ def test_a_whole_study_from_dicom_to_rtstruct_releases_no_tag(capsys, caplog, re
     released = [Path("run/release", name) for name in files_below(Path("run/release"))]
     content = b"".join(
         gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-        for file in (*released, Path("out/labelling.csv"))
+        for file in released
     )
+    assert [row.pop("patient") for row in table()] == [f"MRN90817{number}" for number in range(3)]
+    shown += [cell for row in table() for name, cell in row.items() if name != "patient"]
     content += "".join([*shown, *map(str, released)]).encode() + b"".join(sent)
     assert sent and [tag for tag in tags if tag.encode() in content] == []
