@@ -63,7 +63,8 @@ class Drawing:
         """An empty mask has the most, since it may have missed everything."""
         if not self.mask.any():
             return 1.0
-        return float(np.average([*self.doubts.values()], weights=[*map(_WEIGHTS.get, self.doubts)]))
+        weights = [_WEIGHTS[cause] for cause in self.doubts]
+        return float(np.average([*self.doubts.values()], weights=weights))
 
     @property
     def contacts(self) -> Array:

@@ -56,10 +56,12 @@ class Known:
                 (own.layout, own.haze, own.contrasts, own.lengths, drawing.doubt, drawing.contacts)
             )
             samples += [] if drawing.tokens is None else [drawing.tokens]
-        columns = [np.array(column, np.float32) for column in zip(*rows, strict=True)]
-        if not samples:
-            return cls(*columns, np.zeros((0, 0, 0), np.float16), np.zeros(0, np.float32))
-        return cls(*columns, _pooled(samples).numpy(), _usual_distances(samples))
+        columns: list[Array] = [np.array(column, np.float32) for column in zip(*rows, strict=True)]
+        if samples:
+            columns += [_pooled(samples).numpy(), _usual_distances(samples)]
+        else:
+            columns += [np.zeros((0, 0, 0), np.float16), np.zeros(0, np.float32)]
+        return cls(*columns)
 
     def to_bytes(self) -> bytes:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}

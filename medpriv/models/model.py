@@ -397,7 +397,7 @@ def load_model(folder: Path) -> Segmenter:
             backbone = load_backbone(str(folder / "backbone"))
             spec.features.require_channels(len(spec.task.channels))
             features = Features.checked(spec.features, backbone, load_file(folder / WHITENING_FILE))
-        if known and not known.fits(features and features.reader):
+        if known and not known.fits(features.reader if features else None):
             raise MedprivError(f"its {KNOWN_FILE} is another model's")
         network = new_network(spec, features)
     except (OSError, SafetensorError, MedprivError) as error:
