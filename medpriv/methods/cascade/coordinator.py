@@ -144,7 +144,7 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         if stage.name in (SURVEY, CHOOSE):
             return state | prefixed(**{stage.name: replace(answer, by_site={}).as_state()})
         if stage.name == FIND:
-            return self._found_better(state, answer)
+            return self._found_better(state, answer, step / (stage.rounds - 1))
         if "model/outline" not in state or not self._is_taught(state):
             return state
         fitting, name = self._fitting_of(stage, state), _trained_in(stage)
@@ -190,14 +190,15 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         (network := new_network(spec, features)).load_state_dict(weights_for(network, tensors))
         return HeadModel(spec, network, features)
 
-    def _found_better(self, state: Tensors, answer: NoisySum) -> Tensors:
+    def _found_better(self, state: Tensors, answer: NoisySum, done: float) -> Tensors:
         if self._is_clear(state):
             model, noise = self._model(state), _length(answer)
             directions = directions_of(model.head, self.study.task)
             means = answer.mean.view_as(directions)
             # Noise alone must not give a direction to a class that no patient has.
             moves = directions.any(1) | stands_out(means, answer.noise_on_mean)
-            point(model.head, directions + moves[:, None] * means / (1 + (noise / 0.8) ** 2))
+            rate = (1.2 - 0.6 * done) / (1 + (noise / _CLEAR) ** 2)
+            point(model.head, directions + rate * moves[:, None] * means)
             return state | packed(model)
         if earlier := below("votes", state):
             own = NoisySum.from_state(earlier)

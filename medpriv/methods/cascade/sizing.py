@@ -60,6 +60,6 @@ def least_score(peaks: Sequence[float], false: Sequence[float], floor: float) ->
     """
     least = 0.4 * np.median(peaks)
     if false:
-        least = max(0.55 * np.median(peaks), np.quantile(false, 0.85))
+        least = max(0.53 * np.median(peaks), np.quantile(false, 0.85))
         least = min(least, 0.75 * np.quantile(peaks, 0.25))
     return float(max(least, min(floor, 0.8 * np.quantile(peaks, 0.75))))
