@@ -35,6 +35,8 @@ class ScanToLabel:
     is_dicom: bool = False
     #: As a manifest names them.
     patient: str = ""
+    #: Which of a cine's frames it is, counted from 1. It is 0 for a whole scan.
+    frame: int = 0
 
 
 def join_files(files: Sequence[Path], channels: Sequence[str]) -> Iterator[ScanToLabel]:

@@ -4,13 +4,21 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from medpriv.labelling.files import ScanToLabel, join_files
 from medpriv.support.errors import MedprivError
-from medpriv.volumes.formats import find_volumes, format_of, passed_over, volume_stem
+from medpriv.volumes.formats import (
+    count_channels,
+    find_volumes,
+    format_of,
+    passed_over,
+    volume_stem,
+)
+from medpriv.volumes.frames import frames_note, read_frames
 from medpriv.volumes.manifest import mask_names, read_manifest
 
 
@@ -39,7 +47,10 @@ def find_scans(
     if not found:
         raise MedprivError(f"{inputs[0]}: it holds only masks, and no scan to label.")
     found = list({scan.images: scan for scan in found}.values())
-    places = [_absolute(place) for place in _places(found)]
+    found = [replace(s, mask=_absolute(p)) for s, p in zip(found, _places(found), strict=True)]
+    if len(channels) == 1:
+        found = [frame for scan in found for frame in _frames(scan)]
+    places = [scan.mask for scan in found]
     root = _absolute(inputs[0])
     is_root = len(inputs) == 1 and all(root in place.parents for place in places)
     names = mask_names(places, root if is_root else None)
@@ -51,6 +62,21 @@ def find_scans(
                 f"{scan.mask}: a mask would replace this scan. Use another --output."
             )
     return scans
+
+
+def _frames(scan: ScanToLabel) -> list[ScanToLabel]:
+    """Make a scan of each frame of a cine."""
+    count, (first, *others) = 1, scan.images
+    if not (scan.fault or others) and count_channels(first) not in (1, None):
+        with suppress(MedprivError):  # Labelling it will name the cause.
+            count = len(read_frames(scan.images, 1)[0])
+    if count == 1:
+        return [scan]
+    stem, digits = volume_stem(scan.mask.name), max(2, len(str(count)))
+    names = (f"{stem}_frame{number:0{digits}}.nii.gz" for number in range(1, count + 1))
+    frames = [replace(scan, mask=scan.mask.with_name(n), frame=at) for at, n in enumerate(names, 1)]
+    frames[0] = replace(frames[0], warning=f"{frames_note(first, count)} {scan.warning}".strip())
+    return frames
 
 
 def _volumes(path: Path, output: Path) -> list[Path]:

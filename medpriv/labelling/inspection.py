@@ -1,11 +1,12 @@
 """Measuring and picturing the masks that are on disk, whoever wrote them."""
 
 import hashlib
+import threading
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +19,25 @@ from medpriv.support.errors import MedprivError
 from medpriv.support.files import file_sha256, write_atomically
 from medpriv.support.spec import digest
 from medpriv.volumes.formats import read_volume
+from medpriv.volumes.frames import read_frames, require_content
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.pictures import clearest_channel, encoded
 from medpriv.volumes.remembered import remembered
-from medpriv.volumes.scans import read_image
 from medpriv.volumes.sheets import sheet
 
 _UNRECORDED = "There is no record of which scan this mask was made from."
+
+
+class _LastCine:
+    """Holds the cine that was read last, since each of its frames would read it again."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._read = lru_cache(2)(read_frames)  # Threads may already be at the next one.
+
+    def read(self, images: Sequence[Path]) -> tuple[list[Array], Grid]:
+        with self._lock:
+            return self._read(tuple(images), 1)
 
 
 @dataclass
@@ -35,10 +48,23 @@ class Source:
     channels: int
     #: A DICOM mask refers to its series, so it does not fit a copy with other UIDs.
     is_referred_to: bool
+    #: As in ``Record``.
+    frame: int
+    cines: _LastCine
 
     @cached_property
     def volume(self) -> tuple[Array, Grid]:
-        return read_image(self.images, self.channels)
+        if not self.frame:
+            frames, grid = read_frames(self.images, self.channels)
+            has_changed = len(frames) > 1
+        else:
+            frames, grid = self.cines.read(self.images)
+            has_changed = len(frames) < self.frame
+        if has_changed:
+            raise MedprivError(f"{self.images[0]}: its number of frames has changed.")
+        if self.frame:
+            require_content(self.images[0], self.frame, frames[self.frame - 1])
+        return frames[max(self.frame - 1, 0)], grid
 
     @cached_property
     def content(self) -> str:
@@ -50,7 +76,7 @@ class Source:
             affine = (grid.affine.round(3) + 0.0).tolist()
             return digest([voxels, values.shape, affine, grid.series * self.is_referred_to])
 
-        question = ["content", self.channels, self.is_referred_to]
+        question = ["content", self.channels, self.is_referred_to, self.frame]
         return str(remembered(question, self.images, work_out))
 
 
@@ -63,10 +89,11 @@ class Inspector:
     #: The model's hash.
     model: str
     overlays: bool
+    _cines: _LastCine = field(default_factory=_LastCine)
 
-    def source(self, images: Iterable[Path], name: str) -> Source:
-        is_nifti = name.endswith(SUFFIXES["nifti"])
-        return Source(list(images), len(self.spec.task.channels), not is_nifti)
+    def source(self, images: Iterable[Path], record: Record) -> Source:
+        is_nifti, channels = record.name.endswith(SUFFIXES["nifti"]), len(self.spec.task.channels)
+        return Source(list(images), channels, not is_nifti, record.frame, self._cines)
 
     def adopt(self, scans: Container[Path]) -> None:
         """Give a record to each mask that has none, before the table that lists it is replaced."""
@@ -125,7 +152,7 @@ class Inspector:
             return None
         if record.status == "failed":
             return record
-        source = self.source(map(Path, record.places), record.name)
+        source = self.source(map(Path, record.places), record)
         is_own = record.model in ("", self.model)  # Another model may number its classes otherwise.
         if record.has_mask and (found := file_sha256(mask)) != record.measured:
             record.millilitres, record.pieces, record.measured = {}, None, found

@@ -122,7 +122,7 @@ class _Job:
 
     def read(self, scan: ScanToLabel) -> _Work:
         record = self._new_record(scan)
-        work = _Work(Outcome(scan, record), self.inspector.source(scan.images, record.name))
+        work = _Work(Outcome(scan, record), self.inspector.source(scan.images, record))
         with self._recording_faults(work):
             if scan.fault:
                 raise MedprivError(scan.fault)
@@ -179,6 +179,7 @@ class _Job:
             images=list(map(str, scan.images)),
             places=[str(image.resolve()) for image in scan.images],
             sequences=list(self.task.channels) if has_each else [],
+            frame=scan.frame,
             patient=scan.patient,
             model=self.inspector.model,
             warnings=[scan.warning] if scan.warning else [],
@@ -207,7 +208,7 @@ class _Job:
         ):
             work.objection = "it was made with --anyway"
         else:
-            own = {name: getattr(record, name) for name in ("images", "places", "sequences")}
+            own = record.model_dump(include={"images", "places", "sequences", "frame"})
             kept = earlier.model_copy(update=own | {"status": "kept", "moved": ""})
             kept.patient = record.patient or kept.patient
             try:
@@ -278,7 +279,7 @@ class _Job:
 
         write = seg.write if self.options.format == "seg" else rtstruct.write
         with naming(scan.images[0]):
-            series = source.SourceSeries.read(scan.images[0])
+            series = source.SourceSeries.read(scan.images[0], max(scan.frame - 1, 0))
             labels = align(labels, grid, series.grid)
         write(path, drawing.Drawing(labels, task.classes, model, task.regions), series)
 

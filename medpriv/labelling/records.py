@@ -25,6 +25,8 @@ class Record(BaseModel):
     places: list[str] = []
     #: If each file is one sequence, their names.
     sequences: list[str] = []
+    #: Which of a cine's frames the mask is of, counted from 1. It is 0 for a whole scan.
+    frame: int = 0
     patient: str = ""
     date: str = Field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
     #: Hashes of the model and of the scan's content. Where one is not known, it is empty.

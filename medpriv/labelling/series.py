@@ -44,7 +44,7 @@ def join_series(
                 taken = (f"{s.shown(chooser.folder)} for {n}" for n, s in choice.images.items())
                 _log.warning("Took %s. Not used: %s.", ", ".join(taken), left)
             yield ScanToLabel(images, images[0], is_dicom=True)
-        elif has_no_rival and not patterns and count_channels(first) in (len(wanted), None):
+        elif has_no_rival and not patterns and _may_fit(first, wanted):
             for each in visit:
                 warning = _doubt(each, wanted, is_picked=each.path in picked)
                 yield ScanToLabel((each.path,), each.path, warning=warning, is_dicom=True)
@@ -52,6 +52,11 @@ def join_series(
             yield ScanToLabel((first,), first, f"{first}: its visit {choice.fault}.", is_dicom=True)
     for pattern in chooser.unmatched():
         _log.warning("No series matches the --sequence pattern %s.", pattern)
+
+
+def _may_fit(series: Path, channels: Sequence[str]) -> bool:
+    """A model of one channel also takes a cine."""
+    return len(channels) == 1 or count_channels(series) in (len(channels), None)
 
 
 def _image_series(volumes: Mapping[Path, Container[Path]]) -> Iterator[tuple[Path, list[Path]]]:

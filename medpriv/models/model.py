@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import nibabel as nib
+import numpy as np
 import torch
 from nibabel.spatialimages import SpatialImage
 from pydantic import Field, TypeAdapter, ValidationError
@@ -37,9 +38,10 @@ from medpriv.support.spec import Scale, Spec, digest, explain
 from medpriv.volumes.air import air_warnings
 from medpriv.volumes.formats import Source
 from medpriv.volumes.formats.nifti import ImageInMemory, to_image
+from medpriv.volumes.frames import frames_note, read_frames, require_content
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.preparing import BACKGROUND, one_hot, prepare_image, restore_mask
-from medpriv.volumes.scans import Task, blank_channels, read_image
+from medpriv.volumes.scans import Task, blank_channels
 
 #: Format 1 has no snapping, backbones, regions or other networks than the U-Net, and 2 no cascade.
 FORMAT = 3
@@ -113,7 +115,8 @@ class Segmenter(ABC):
         Args:
             scan: A path or a nibabel image that holds every channel, or a list with one for each
                 sequence, in the order of ``spec.task.channels``. A path may name a NIfTI, NRRD or
-                MetaImage file, a folder with one DICOM series, or any file of a series.
+                MetaImage file, a folder with one DICOM series, or any file of a series. A model of
+                one channel labels each frame of a 4D cine, and returns a 4D mask.
             anyway: Label even a scan of another kind than the model knows. That, and any other
                 reason to doubt the mask, is given as a warning.
 
@@ -126,15 +129,20 @@ class Segmenter(ABC):
         sources: list[Source] = [
             ImageInMemory(part) if isinstance(part, SpatialImage) else Path(part) for part in given
         ]
-        values, grid = read_image(sources, len(self.spec.task.channels))
-        image = prepare_image(values, grid, self.spec.task)
-        found, verdict = self.examine(image, grid.spacing_at(image.shape[1:]), anyway=anyway)
-        if found is None:
-            raise MedprivError(f"{verdict.refusal} To label it all the same, pass anyway=True.")
-        doubts = filter(None, (verdict.refusal, *verdict.signs))
-        for warning in (*scan_warnings(values, grid, sources), *doubts):
+        task = self.spec.task
+        frames, grid = read_frames(sources, len(task.channels))
+        masks, doubts = [], [frames_note(sources[0], len(frames))] if frames[1:] else []
+        for number, values in enumerate(frames, 1):
+            require_content(sources[0], number, values)
+            image = prepare_image(values, grid, task)
+            found, verdict = self.examine(image, grid.spacing_at(image.shape[1:]), anyway=anyway)
+            if found is None:
+                raise MedprivError(f"{verdict.refusal} To label it all the same, pass anyway=True.")
+            doubts += [*scan_warnings(values, grid, sources), verdict.refusal or "", *verdict.signs]
+            masks.append(task.to_numbers(self.labels(found, image, grid)))
+        for warning in dict.fromkeys(filter(None, doubts)):
             warnings.warn(warning, stacklevel=2)
-        mask = to_image(self.spec.task.to_numbers(self.labels(found, image, grid)), grid)
+        mask = to_image(np.stack(masks, 3) if masks[1:] else masks[0], grid)
         return nib.Nifti1Image(mask.dataobj, mask.header.get_best_affine(), mask.header)
 
     def segment(self, values: Array, grid: Grid) -> Array:

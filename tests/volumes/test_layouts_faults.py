@@ -191,3 +191,58 @@ def test_regions_the_ignore_label_and_the_encoding_are_named(manifest):
     assert "regions: {whole: [1, 2], core: [2]}" in text and "ignore: 3" in text
     Path("set/dataset.json").write_text('{"name": "Orléans"}', "cp1252")
     assert "Save it as UTF-8" in manifest("", status=2)[1]
+
+
+def nnunet(names):
+    return " ".join(f"imagesTr/{name}_0000 labelsTr/{name}" for name in names)
+
+
+@pytest.mark.parametrize("form", ["{}_frame{:02}", "{}-phase{}", "{}frame{:03}", "{}/frame{:02}"])
+def test_the_frames_of_a_cine_are_one_patient(manifest, form):
+    people = ["patient001", "patient002"]
+    names = [form.format(person, frame) for person in people for frame in range(1, 9)]
+    rows, _ = manifest(nnunet(names), "--test", 1, name="any")
+    assert column(rows, "patient") == [person for person in people for _ in range(8)]
+    assert len({(row["patient"], row["split"]) for row in rows}) == 2
+    assert {person_of(f"P1_{end}") for end in ("ED", "es", "end_systole", "ph3")} == {"P1"}
+
+
+@pytest.mark.parametrize(
+    ("form", "is_asked"),
+    [
+        *((form, True) for form in ("P01_{:02}", "heart3_t{}", "MS0012_img{:03}", "P01/im{}")),
+        *((form, False) for form in ("site1_{:02}", "BraTS2021_{:05}", "H001_patient{}", "P{}")),
+    ],
+)
+def test_many_files_of_one_person_are_asked_about(manifest, form, is_asked):
+    _, text = manifest(nnunet(map(form.format, range(1, 21))), name="any")
+    assert ("one person?" in text) == is_asked
+
+
+def test_bids_sourcedata_is_no_part_of_the_data_set(manifest):
+    files = [f"sub-{n}/anat/sub-{n}_FLAIR" for n in "123"] + ["sub-1/anat/sub-1_mask"]
+    files += [f"sourcedata/sub-{n}/anat/sub-{n}_FLAIR" for n in ("1", "2", "K4711")]
+    files += ["sourcedata/sub-3/anat/sub-3_mask"]
+    rows, text = manifest(" ".join(files), PUBLIC)
+    assert splits(rows) == {"sub-1": "train", "sub-2": "public"}
+    assert "sourcedata" not in str(rows) and "3 scan(s)" in text
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "name", "table", "is_mask"),
+    [
+        ("fmriprep-23.1", "dseg", "", False),
+        ("own", "dseg", "index\tname\n1\tGray Matter\n", False),
+        ("own", "atlas-AAL_dseg", "", False),
+        ("own", "dseg", "index\tname\n1\toedema\n", True),
+        ("own", "dseg", "", True),
+        ("fmriprep", "desc-lesion_dseg", "index\tname\n1\tGM\n", True),
+    ],
+)
+def test_a_map_of_tissues_is_a_mask_only_on_request(manifest, pipeline, name, table, is_mask):
+    mask = f"derivatives/{pipeline}/sub-1/anat/sub-1_{name}.nii.gz"
+    if table:
+        Path(f"set/derivatives/{pipeline}").mkdir(parents=True)
+        Path(f"set/derivatives/{pipeline}/dseg.tsv").write_text(table)
+    rows, _ = manifest(f"sub-1/anat/sub-1_FLAIR {mask}", status=0 if is_mask else 2)
+    assert [row["mask"] for row in rows or manifest("", "--mask", "dseg")[0]] == [mask]

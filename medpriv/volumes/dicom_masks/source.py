@@ -34,10 +34,10 @@ class SourceSeries:
     grid: Grid
 
     @classmethod
-    def read(cls, path: Path) -> "SourceSeries":
+    def read(cls, path: Path, volume: int = 0) -> "SourceSeries":
         with parsing():
             stack = Stack.of(named_series(path).files)
-        planes = stack.planes[0]  # Of several echoes or time points, the first.
+        planes = stack.planes[volume]
         for keyword in ("SeriesInstanceUID", "SOPInstanceUID"):
             if not all(plane.header.get(keyword) for plane in planes):
                 raise MedprivError(

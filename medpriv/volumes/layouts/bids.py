@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from medpriv.volumes.formats import volume_stem
-from medpriv.volumes.layouts.found import OTHER, Candidate, Found, Layout, common_channels
+from medpriv.volumes.layouts.found import OTHER, Candidate, Found, Layout, below, common_channels
 from medpriv.volumes.layouts.named import WHOLE_TUMOUR
 from medpriv.volumes.sequences import MASK, canonical, guess_sequence
 
@@ -15,6 +15,16 @@ _MASK_SUFFIX = re.compile(r"d?seg|segmentation|gtv|roi|(lesion-?)?ma?sk|lesion(-
 _NOT_OUR_MASK = re.compile(
     r"(label|desc)-(brain|head|gm|wm|csf|aseg|aparc\w*)_|space-(?!orig|t[12]w|flair|dwi|native)"
 )
+_LESION = re.compile(r"lesion|tumou?r|gtv|stroke|infarct|wmh|manual")
+_TISSUE = re.compile(
+    r"(?<![a-z])(gm|wm|csf|(gr[ae]y|white)[\W_]?matter|cerebrospinal|cortex)(?![a-z])"
+)
+_OF_TISSUES = re.compile(
+    r"(?<![a-z])([fsd]mriprep|(qsi|asl|pet|deep)prep|nibabies|mriqc|(free|fast)surfer|synthseg|cat12"
+    r"|spm|fast|atropos|tissues?|atlas|a?parc|aseg|ribbon)(?![a-z])"
+)
+# The standard keeps these folders outside the data set. Originals may still show a face or a name.
+_OUTSIDE = {"sourcedata", "code", "stimuli"}
 
 
 def is_bids(folder: Path, files: Sequence[Path]) -> bool:
@@ -25,12 +35,19 @@ def is_bids(folder: Path, files: Sequence[Path]) -> bool:
 
 def read(folder: Path, files: Sequence[Path]) -> Layout:
     subjects: dict[str, dict[str, Found]] = defaultdict(dict)
-    derived = []
+    derived, originals, tissues = [], [], []
     for file in files:
-        path = file.relative_to(folder).as_posix()
+        path, sequence = below(file, folder), _sequence(volume_stem(file.name))
+        if _OUTSIDE.intersection(path.lower().split("/")):
+            # Any other file there is reported as a stray, and so may be somebody's mask.
+            originals += [file] if sequence not in (MASK, None) else []
+            continue
         if not (subject := _entity("sub", path)):
             continue
-        session, sequence = _entity("ses", path), _sequence(volume_stem(file.name))
+        if sequence == MASK and _is_of_tissues(file, folder):
+            sequence = None
+            tissues.append(path)
+        session = _entity("ses", path)
         if sequence in (MASK, None) or "derivatives" in path.lower().split("/"):
             derived.append((subject, session, file, sequence))
             continue
@@ -53,8 +70,49 @@ def read(folder: Path, files: Sequence[Path]) -> Layout:
     masks = [volume_stem(mask.path.name) for case in cases for mask in case.masks]
     is_brats = all(name.endswith("_seg") for name in masks)
     classes = WHOLE_TUMOUR if is_brats else {"lesion": [1]}
-    note = "BIDS does not say what the masks' labels mean. Correct the classes to match yours."
-    return Layout("BIDS", common_channels(cases), {"classes": classes}, cases, [note])
+    notes = ["BIDS does not say what the masks' labels mean. Correct the classes to match yours."]
+    if any(name.endswith("_dseg") for name in masks):
+        notes.append(
+            "A _dseg file often holds tissues, such as grey matter. Check that these do not."
+        )
+    if tissues:
+        notes.append(
+            f"{len(tissues)} file(s) such as {tissues[0]} outline tissues or an atlas, so they are "
+            "taken for masks only with --mask PATTERN."
+        )
+    if originals:
+        notes.append(
+            f"Not used: {len(originals)} scan(s) such as {below(originals[0], folder)}, which BIDS "
+            "keeps outside the data set."
+        )
+    channels, labels = common_channels(cases), {"classes": classes}
+    return Layout("BIDS", channels, labels, cases, notes, outside=frozenset(originals))
+
+
+def _is_of_tissues(mask: Path, folder: Path) -> bool:
+    """Go by the file's name, then by its table of labels, and then by the pipeline that made it."""
+    stem = volume_stem(mask.name).lower()
+    if _LESION.search(stem):
+        return False
+    if table := _table_of(mask, folder):
+        return bool(_TISSUE.search(table.read_text("utf-8", "replace").lower()))
+    path = below(mask, folder).lower()
+    if _LESION.search(path):
+        return False
+    beside = (file.name.lower() for file in mask.parent.glob("*_probseg.*"))
+    has_maps = stem.endswith("_dseg") and any(map(_TISSUE.search, beside))
+    return has_maps or bool(_OF_TISSUES.search(path))
+
+
+def _table_of(mask: Path, folder: Path) -> Path | None:
+    """A table applies to the files below it whose names hold every part of its own."""
+    parts = set(volume_stem(mask.name).split("_"))
+    for above in mask.relative_to(folder).parents:
+        tables = sorted((folder / above).glob("*dseg.tsv"), key=lambda table: -len(table.name))
+        for table in tables:
+            if parts.issuperset(table.stem.split("_")) and table.is_file():
+                return table
+    return None
 
 
 def _entity(key: str, path: str) -> str:

@@ -54,6 +54,7 @@ def read_cohort(folder: Path, wishes: Wishes) -> Cohort:
     if choices and (unmatched := chooser.unmatched()):
         raise MedprivError(f"{folder}: no file or series of a case matches '{unmatched[0]}'.")
     claimed = {file.path for case in layout.cases for file in (*case.files, *case.masks)}
+    claimed |= layout.outside
     strays = [file for file in files if file not in claimed]
     claimed.add(folder / dataset_json.FILE_NAME)
     unread = [file for file in passed_over(folder) if file not in claimed]
@@ -133,6 +134,8 @@ def _who_is_who(rows: Sequence[Choice], alike: Sequence[tuple[list[str], str]]) 
         yield f"{len(several)} patient(s) have several visits: {examples}{more}."
     for patients, why in alike:
         if len(listed := [patient for patient in patients if patient in visits]) > 1:
+            if len(listed) > 2 * _EXAMPLES:
+                listed[_EXAMPLES:] = [f"{len(listed) - _EXAMPLES} more"]
             yield (
                 f"Are {' and '.join(listed)} one person? They {why}. If so, give them one ID, with "
                 "--patient REGEX or in the manifest."

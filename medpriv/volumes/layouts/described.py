@@ -10,7 +10,7 @@ from medpriv.support.names import identity
 from medpriv.volumes.dataset_json import FILE_NAME, Listed, read_dataset_json
 from medpriv.volumes.formats import volume_stem
 from medpriv.volumes.layouts.found import WHOLE, Candidate, Found, Layout, below
-from medpriv.volumes.layouts.people import person_at, person_of
+from medpriv.volumes.layouts.people import folder_trait, person_at, person_of
 from medpriv.volumes.sequences import MASK, distinct_channels, split_name
 from medpriv.volumes.table import in_any_case
 
@@ -90,9 +90,11 @@ def _unlisted_cases(
         if match and own < firsts and not (len(channels) == 1 and name in masks):
             name, index = match[1], int(match[2])
             sequence = channels[index] if index < len(channels) else match[2]
-        patient = person_at([*file.relative_to(folder).parts[1:-1], name])
+        patient = person_at([*(above := file.relative_to(folder).parts[1:-1]), name])
         case = cases.setdefault((file.parent, _key(name)), Found(name, patient))
         case.files.append(Candidate(file, sequence))
+        if above and re.search(r"\d", above[-1]):  # A folder with a number may be a person's.
+            case.traits = folder_trait(above)
     return iter(cases.values())
 
 

@@ -61,6 +61,8 @@ class Layout:
     is_guessed: bool = False
     #: Tags' values that must not become a site's name.
     identifiers: frozenset[str] = frozenset()
+    #: Files that are surely scans, and that the layout keeps outside its data set.
+    outside: frozenset[Path] = frozenset()
 
 
 def common_channels(cases: Sequence[Found]) -> list[str]:

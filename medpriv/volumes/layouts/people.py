@@ -19,12 +19,13 @@ _SUBJECT = re.compile(r"(?<![^\W_])sub-[^\W_]+", re.IGNORECASE)
 # These two namings end in a visit's number.
 _BRATS = re.compile(r"(brats(?:-[a-z]+)+-\d+|brats1\d_\w+)[-_]\d+", re.IGNORECASE)
 _STAGE = r"base_?line|follow[-_ ]?up|(?:pre|post|mid|intra)[-_]?(?:op|rt|treatment|surgery)"
-_COUNTED = r"ses|session|visit|time_?point|tp|week|month"
+_COUNTED = r"ses|session|visit|time_?point|tp|week|month|frame|phase|dyn|dynamic"
 _DATE = r"(?:19|20)\d\d[-_.]?(?:0[1-9]|1[0-2])[-_.]?[0-3]\d|\d\d[-.]\d\d[-.](?:19|20)\d\d"
 _VISIT = rf"(?:{_COUNTED}){_GAP}?\d+|ses-[^\W_]+|(?:{_STAGE})\d*"
 # In "scan_01" or "v2_017" these words may as well number people, so they count only after an ID.
 _AFTER_AN_ID = (
     rf"{_DATE}|(?:{_STAGE}){_GAP}\d\d?|fu\d*d?|bl|pre|post|rescan|retest"
+    rf"|e[ds]|(?:end{_GAP}?)?(?:dia|sy)stol(?:e|ic)|(?:fr|ph|echo|slice|cine){_GAP}?\d+"
     rf"|(?:scan|study|exam|run|time|day|year|mri?){_GAP}?\d\d?|v\d\d?"
 )
 _SAYS_NOTHING = re.compile(
@@ -35,9 +36,13 @@ _SAYS_NOTHING = re.compile(
 _ENDING = re.compile(
     rf"(.*\d[^\W\d_]*?)(?:{_GAP}+(\d\d?\d?|(?:19|20)\d\d|[^\W\d_]+\d?\d?)|[a-z])", re.IGNORECASE
 )
-# More look-alikes than this are a batch, not the visits of one person.
+_NUMBERED = re.compile(rf"(.*?\d[^\W\d_]*?)({_GAP}\D*|[^\W\d_]+)\d+")
+_PERSON = r"(?<![^\W\d_])(?:patient|pat|pt|p|subject|subj?|participant|case|id)"
+_IN_TIME = r"t|f|time|vol|volume|card|cardiac"
+# More look-alikes than this are a batch, unless they are named after one person.
 _MOST_VISITS = 6
-_FOLDER = "folder"
+_FOLDER, _FRAMES = "folder", "frames"
+_ENDINGS = "differ only in their endings"
 
 
 def person_of(name: str) -> str:
@@ -105,17 +110,43 @@ def look_alikes(cases: Sequence[Found], *, by_name: bool) -> Iterator[tuple[list
         if by_name:
             ending = _ENDING.fullmatch(patient)
             starts = {patient, ending[1] if ending else patient}
-            traits += [(start.casefold(), "differ only in their endings") for start in starts]
+            traits += [(start.casefold(), _ENDINGS) for start in starts]
+            if (parts := _NUMBERED.fullmatch(patient)) and _numbers_frames(*parts.groups()):
+                traits.append(((_FRAMES, parts[1].casefold()), _ENDINGS))
         for trait in traits:
             groups[trait].append(patient)
     found = {}
-    for (_, words), group in groups.items():
+    for (key, words), group in groups.items():
         patients = tuple(sorted(set(group)))
         # What a whole cohort shares is its own name, or an anonymiser's stand-in.
         is_cohort = len(patients) > 2 and len(group) == len(known)
-        if 1 < len(patients) <= _MOST_VISITS and not is_cohort:
+        is_few = len(patients) <= _MOST_VISITS and not is_cohort
+        if len(patients) > 1 and (is_few or _is_one_persons(key)):
             found[patients] = words
     return ((list(patients), words) for patients, words in sorted(found.items()))
+
+
+def _is_one_persons(key: object) -> bool:
+    match key:
+        case (str(kind), str(name)):
+            return kind == _FRAMES or (kind == _FOLDER and _names_person(Path(name).name))
+    return False
+
+
+def _numbers_frames(start: str, words: str) -> bool:
+    """Tell P01_07 and heart3_t07, which number one person's files, from site1_07."""
+    if re.search(rf"{_PERSON}{_GAP}*$", words, re.IGNORECASE):
+        return False
+    is_time = re.search(rf"(?<![^\W_])(?:{_IN_TIME}){_GAP}*$", words, re.IGNORECASE)
+    return bool(is_time) or _names_person(start)
+
+
+def _names_person(name: str) -> bool:
+    """A batch or a data set has a small number or a year. A person has a word, or a long number."""
+    if re.search(rf"{_PERSON}{_GAP}?\d+", name, re.IGNORECASE):
+        return True
+    is_batch = re.search(r"task|data_?set|site|cent(er|re)|batch|cohort", name, re.IGNORECASE)
+    return not is_batch and bool(re.search(r"(?<!\d)(?!(?:19|20)\d\d$)\d{3,}$", name))
 
 
 def words_of(text: str) -> str:

@@ -6,12 +6,13 @@ from pydicom import Dataset
 
 from medpriv.volumes.formats.dicom import rtstruct, seg
 from medpriv.volumes.formats.dicom.opening import open_dataset, parsing
+from medpriv.volumes.formats.dicom.repeats import setting_of
 from medpriv.volumes.formats.dicom.series import Series, find_series, named_series
 from medpriv.volumes.formats.dicom.stack import Stack
 from medpriv.volumes.formats.named_segments import NamedSegments
 from medpriv.volumes.geometry import Array, Grid
 
-__all__ = ["Series", "find_series", "named_series", "read_headers"]
+__all__ = ["Series", "find_series", "named_series", "read_headers", "varies_only_in_time"]
 
 
 def read(path: Path) -> tuple[Array, Grid]:
@@ -44,6 +45,13 @@ def count_channels(path: Path) -> int:
     series = named_series(path)
     with parsing():
         return 1 if series.is_mask else len(Stack.of(series.files).planes)
+
+
+def varies_only_in_time(path: Path) -> bool:
+    """Tell a cine or a perfusion series from one of several echoes or b-values."""
+    with parsing():
+        settings = [setting_of(own[0]) for own in Stack.of(named_series(path).files).planes]
+    return len({(each.echo, each.b_value) for each in settings}) == 1
 
 
 def files(path: Path) -> list[Path]:

@@ -1,7 +1,8 @@
 """Opening one DICOM file with pydicom, and finding a slice's tags in it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 import pydicom
 from nibabel.affines import from_matvec
-from pydicom import Dataset, uid
-from pydicom.pixels import get_decoder
+from pydicom import DataElement, Dataset, uid
+from pydicom.errors import BytesLengthException
+from pydicom.multival import MultiValue
+from pydicom.pixels import apply_modality_lut, get_decoder
 
 from medpriv.support.errors import MedprivError
+from medpriv.volumes.formats.dicom.jpeg import decode_12_bits
 from medpriv.volumes.geometry import LPS_TO_RAS, Array
 
 # Anonymisers write text where a date or UID belongs, and pydicom's warning would print it.
@@ -47,7 +51,9 @@ def decode(dataset: Dataset) -> Array:
     """Return the stored values as (frames, rows, columns)."""
     name, syntax = Path(str(dataset.filename)).name, dataset.file_meta.TransferSyntaxUID
     try:
-        return dataset.pixel_array.reshape(-1, dataset.Rows, dataset.Columns)
+        is_deep = syntax == uid.JPEGExtended12Bit and dataset.BitsStored > 8
+        values = decode_12_bits(dataset) if is_deep else dataset.pixel_array
+        return values.reshape(-1, dataset.Rows, dataset.Columns)
     except (ValueError, RuntimeError, AttributeError, StopIteration) as error:
         if syntax in uid.UncompressedTransferSyntaxes or _has_decoder(syntax):
             cause = "are truncated or cannot be decoded. Export it again, uncompressed"
@@ -63,6 +69,13 @@ def _has_decoder(syntax: uid.UID) -> bool:
         return get_decoder(syntax).is_available
     except NotImplementedError:
         return False
+
+
+def private_element(dataset: Dataset, creator: str, group: int, offset: int) -> DataElement | None:
+    try:
+        return dataset.get_private_item(group, offset, creator)
+    except KeyError:
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +102,22 @@ class Plane:
         values = (item.get(keyword) for item in (*items, self.header))
         return next((value for value in values if value is not None and value != ""), default)
 
+    def private_number(self, creator: str, group: int, offset: int) -> float | None:
+        """Return the first number in a vendor's tag, unless an anonymiser has spoilt it."""
+        with suppress(ValueError, TypeError, IndexError, BytesLengthException):
+            if element := private_element(self.header, creator, group, offset):
+                value = element.value
+                return float(value[0] if isinstance(value, list | MultiValue) else value)
+        return None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.header.Rows, self.header.Columns
+
+    def cut(self, frames: Array) -> Array:
+        """Return this slice from its file's frames."""
+        return np.asarray(frames[self.frame])
+
     @property
     def thickness(self) -> float:
         """The stated distance to the next slice, for where positions cannot show it."""
@@ -114,3 +143,22 @@ class Plane:
         if numbers.shape != (count,) or not np.isfinite(numbers).all():
             raise MedprivError(f"an image has no {keyword}, so its place in the patient is unknown")
         return numbers
+
+
+def read_pixels(planes: Iterable[Plane]) -> Iterator[tuple[Plane, Array]]:
+    """Decode each file once, and rescale each slice by its own slope and intercept."""
+    by_file = defaultdict(list)
+    for plane in planes:
+        by_file[str(plane.header.filename)].append(plane)
+    for file, own in by_file.items():
+        frames = decode(open_dataset(Path(file), pixels=True))
+        for plane in own:
+            yield plane, _rescaled(plane.cut(frames), plane)
+
+
+def _rescaled(stored: Array, plane: Plane) -> Array:
+    if plane.header.get("ModalityLUTSequence"):
+        return apply_modality_lut(stored, plane.header)
+    group = "PixelValueTransformationSequence"
+    slope = float(plane.value(group, "RescaleSlope", 1)) or 1.0
+    return stored * slope + float(plane.value(group, "RescaleIntercept", 0))

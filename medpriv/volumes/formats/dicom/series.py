@@ -79,6 +79,8 @@ def _only(found: Sequence[Series], damaged: Sequence[Path], *, mask: bool) -> Se
     masks = [series for series in found if series.is_mask]
     images = [series for series in found if series.has_position and not series.is_mask]
     choice = (masks if mask else images) or images or found
+    if len({_key(series) for series in choice}) == 1 < len(choice):  # It was exported twice.
+        return _joined(choice, choice[0].path)
     if len(choice) > 1:
         examples = ", ".join(str(series.path) for series in choice[:3])
         raise MedprivError(
@@ -105,9 +107,14 @@ def _sort_files(files: Iterable[Path]) -> tuple[list[Series], list[Path]]:
     alike = defaultdict(list)
     for members in groups.values():
         part = _joined(members, members[0].path)
-        label = (part.uid, part.patient_id, part.number, part.description)
-        alike[label if part.uid and not part.is_mask else part.path].append(part)
+        alike[_key(part)].append(part)
     return [series for parts in alike.values() for series in _across_folders(parts)], damaged
+
+
+def _key(part: Series) -> object:
+    """Return what the parts of one series have in common."""
+    label = (part.uid, part.patient_id, part.number, part.description)
+    return label if part.uid and not part.is_mask else part.path
 
 
 def _across_folders(parts: list[Series]) -> list[Series]:

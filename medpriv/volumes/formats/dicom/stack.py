@@ -1,29 +1,21 @@
 """Putting a series' slices in order, and refusing those that form no even grid."""
 
-import filecmp
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine
 from pydicom import Dataset
-from pydicom.pixels import apply_modality_lut
 
 from medpriv.support.errors import MedprivError
-from medpriv.volumes.formats.dicom.opening import Plane, decode, open_dataset
+from medpriv.volumes.formats.dicom.counts import checked_counts
+from medpriv.volumes.formats.dicom.opening import Plane, open_dataset, read_pixels
+from medpriv.volumes.formats.dicom.repeats import volumes_of
+from medpriv.volumes.formats.dicom.siemens import Tile, is_mosaic
 from medpriv.volumes.geometry import Array, Grid, checked_shape, finite, require_plausible
 
 SAME_POSITION_MM = 0.02
-# What tells apart, and orders, the volumes of a 4D series.
-_VOLUME_TAGS = (
-    ("FrameContentSequence", "TemporalPositionIndex"),
-    ("", "TemporalPositionIdentifier"),
-    ("MREchoSequence", "EffectiveEchoTime"),
-    ("", "EchoTime"),
-    ("MRDiffusionSequence", "DiffusionBValue"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,27 +27,36 @@ class Stack:
 
     @classmethod
     def of(cls, files: Sequence[Path]) -> "Stack":
-        headers = list(_without_copies(files))
+        headers = [open_dataset(file) for file in files]
         images = [h for h in headers if "LOCALIZER" not in (h.get("ImageType") or [])] or headers
         for header in images:
             _require_grey_slices(header)
-        planes = [plane for header in images for plane in Plane.all_in(header)]
+        planes = [plane for h in images for plane in (Tile if is_mosaic(h) else Plane).all_in(h)]
         _require_alike(planes)
-        channels = _channels(_by_position(planes))
+        channels, copies = volumes_of(_by_position(planes))
         first, notes = channels[0][0].header, []
         if left_out := len(headers) - len(images):
             notes.append(f"{left_out} localiser image(s) in the series were left out.")
+        if copies:
+            notes.append(f"{copies} slice(s) were exported more than once, and count once.")
         if len(channels) > 1:
             notes.append(
                 f"each slice position is repeated {len(channels)} times, for time points, echoes "
-                "or b-values. They were read as channels, in rising order."
+                "or b-values. The volumes were put in rising order."
+            )
+        if any(isinstance(plane, Tile) and plane.is_order_assumed for plane in planes):
+            notes.append(
+                "it is a mosaic without Siemens's CSA header. Its slices were taken to run from "
+                "foot to head, or from front to back. Check that they do."
             )
         if _is_inverted(first):
             notes.append("it is stored as a negative (MONOCHROME1), and was inverted.")
-        shape = checked_shape([first.Columns, first.Rows, len(channels[0]), len(channels)])
+        shape = checked_shape([*planes[0].shape[::-1], len(channels[0]), len(channels)])
+        affine = _affine(channels)
+        notes += checked_counts(channels, left_out)
         grid = Grid(
             shape[:3],
-            _affine(channels),
+            affine,
             frame_of_reference=str(first.get("FrameOfReferenceUID") or ""),
             series=str(first.get("SeriesInstanceUID") or ""),
             notes=tuple(notes),
@@ -64,37 +65,19 @@ class Stack:
         return cls(channels, grid)
 
     def values(self) -> Array:
-        """Decode each file once, and rescale each slice by its own slope and intercept."""
         values = np.empty((len(self.planes), *self.grid.shape[::-1]), np.float32)
-        by_file = defaultdict(list)
-        for channel, planes in zip(values, self.planes, strict=True):
-            for out, plane in zip(channel, planes, strict=True):
-                by_file[str(plane.header.filename)].append((plane, out))
-        for file, slices in by_file.items():
-            frames = decode(open_dataset(Path(file), pixels=True))
-            for plane, out in slices:
-                out[:] = _rescaled(frames[plane.frame], plane)
+        places = {p: (at, z) for at, own in enumerate(self.planes) for z, p in enumerate(own)}
+        for plane, pixels in read_pixels(places):
+            values[places[plane]] = pixels
         finite(values)
         if _is_inverted(self.planes[0][0].header):
             values = values.max() + values.min() - values
         return values.T
 
 
-def _without_copies(files: Sequence[Path]) -> Iterator[Dataset]:
-    """An image that was exported twice counts once."""
-    seen: dict[str, Path] = {}
-    for file in files:
-        header = open_dataset(file)
-        earlier = seen.setdefault(str(header.get("SOPInstanceUID")), file)
-        if earlier == file or not filecmp.cmp(earlier, file, shallow=False):
-            yield header
-
-
 def _require_grey_slices(header: Dataset) -> None:
     if not str(header.get("PhotometricInterpretation", "MONO")).startswith("MONO"):
         raise MedprivError("it holds colour images, such as screenshots, not intensities")
-    if "MOSAIC" in (header.get("ImageType") or []):
-        raise MedprivError("it is a mosaic, with many slices in an image. Convert it with dcm2niix")
 
 
 def _is_inverted(header: Dataset) -> bool:
@@ -108,7 +91,7 @@ def _require_alike(planes: Sequence[Plane]) -> None:
         raise MedprivError(
             "its slices have mixed orientations, as a localiser's do. Keep only one stack"
         )
-    shapes = {(plane.header.Rows, plane.header.Columns) for plane in planes}
+    shapes = {plane.shape for plane in planes}
     if len(shapes) > 1 or not np.allclose(sizes, sizes[0], rtol=0.001):
         raise MedprivError("its slices differ in size or pixel spacing. Keep only one stack")
     if len({str(plane.header.get("FrameOfReferenceUID")) for plane in planes}) > 1:
@@ -120,27 +103,6 @@ def _by_position(planes: Sequence[Plane]) -> list[list[Plane]]:
     order = np.argsort(heights, kind="stable")
     starts = np.flatnonzero(np.diff(heights[order]) > SAME_POSITION_MM) + 1
     return [[planes[index] for index in group] for group in np.split(order, starts)]
-
-
-def _channels(positions: list[list[Plane]]) -> list[list[Plane]]:
-    if all(len(planes) == 1 for planes in positions):
-        return [[planes[0] for planes in positions]]
-    volumes = [{_volume(plane): plane for plane in planes} for planes in positions]
-    if any(len(volume) < len(planes) for volume, planes in zip(volumes, positions, strict=True)):
-        raise MedprivError(
-            "it has repeated slice positions, as when two acquisitions, or magnitude and phase, "
-            "share a series. Keep one image for each position"
-        )
-    if any(volume.keys() != volumes[0].keys() for volume in volumes):
-        raise MedprivError(
-            "it has repeated slice positions, and a slice is missing from one of its time points "
-            "or echoes. Export the whole series again"
-        )
-    return [[volume[key] for volume in volumes] for key in sorted(volumes[0])]
-
-
-def _volume(plane: Plane) -> tuple[float, ...]:
-    return tuple(float(plane.value(group, keyword, 0)) for group, keyword in _VOLUME_TAGS)
 
 
 def _affine(channels: Sequence[Sequence[Plane]]) -> Array:
@@ -165,11 +127,3 @@ def _affine(channels: Sequence[Sequence[Plane]]) -> Array:
         )
     affine[:3, 2] = (last.affine[:3, 3] - first.affine[:3, 3]) / (count - 1)
     return affine
-
-
-def _rescaled(stored: Array, plane: Plane) -> Array:
-    if plane.header.get("ModalityLUTSequence"):
-        return apply_modality_lut(stored, plane.header)
-    group = "PixelValueTransformationSequence"
-    slope = float(plane.value(group, "RescaleSlope", 1)) or 1.0
-    return stored * slope + float(plane.value(group, "RescaleIntercept", 0))
