@@ -14,7 +14,7 @@ from medpriv.volumes.scans import read_image
 # A file with more volumes than a protocol has sequences is taken for a series in time.
 _MOST_SEQUENCES = 4
 # From one frame to the next, most tissue changes by less than this share of its brightness.
-_MOST_CHANGE = 0.1
+_MOST_CHANGE = 0.12
 
 
 def read_frames(sources: Sequence[Source], channels: int) -> tuple[list[Array], Grid]:
@@ -27,7 +27,7 @@ def read_frames(sources: Sequence[Source], channels: int) -> tuple[list[Array], 
         raise MedprivError(
             f"{sources[0]}: the scan has {count} channel(s) where 1 is expected, and they seem to "
             "be sequences, echoes or b-values. Give only the one that the model reads. If they are "
-            "frames in time, split the scan into one file for each."
+            "frames in time, split the scan into one file for each. Channels go on the last axis."
         )
     return np.split(values, count, 3), grid
 
@@ -49,7 +49,7 @@ def _are_frames(source: Source, values: Array) -> bool:
             return varies_only_in_time(source)
     # Other formats' headers are no guide: the Decathlon's sequences are stored a second apart.
     if values.shape[3] > _MOST_SEQUENCES:
-        return True
+        return bool(len(values) > _MOST_SEQUENCES)  # If not, its channels may come first.
     return all(_change(*pair) < _MOST_CHANGE for pair in pairwise(values.T))
 
 

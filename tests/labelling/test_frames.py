@@ -37,6 +37,7 @@ def test_each_frame_gets_a_mask_and_a_volume(model, sides):
 def test_sequences_are_not_taken_for_frames(model):
     values, _ = cine((4, 4))
     save("in/head.nii.gz", values * [1, 0.6])
+    save("in/channels_first.nii.gz", np.moveaxis(values, 3, 0))
     assert label("in") == 2 and not list(Path("out").glob("*.nii.gz"))
     with pytest.raises(MedprivError, match="2 channel"):
         model.label(nib.load("in/head.nii.gz"))
