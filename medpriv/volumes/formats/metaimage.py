@@ -2,7 +2,7 @@
 
 import math
 import os
-import zlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import SimpleITK
 from nibabel.affines import from_matvec
 
 from medpriv.support.errors import MedprivError
+from medpriv.volumes.formats.streams import gathered, header_lines, inflated
 from medpriv.volumes.geometry import (
     LPS_TO_RAS,
     Array,
@@ -26,36 +27,51 @@ _itk: Any = SimpleITK  # It has no type annotations.
 
 def read(path: Path) -> tuple[Array, Grid]:
     fields, end = _fields(path)
-    reader = _reader(path)
+    reader = _reader(path, fields)
     shape, axes = _shape(reader), reader.GetDimension()
     if axes < 3 or not fields.keys() & {"TransformMatrix", "Orientation", "Rotation"}:
         raise MedprivError("it has no 3D TransformMatrix, so left and right are unknown")
     steps = np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing()
     grid = Grid(shape[:3], LPS_TO_RAS @ from_matvec(steps[:3, :3], reader.GetOrigin()[:3]))
     require_plausible(grid)
-    with (data := files(path)[-1]).open("rb") as file:
-        file.seek(end if data == path else max(0, int(fields.get("HeaderSize", 0))))
-        is_packed = fields.get("CompressedData", "").lower().startswith(("t", "1"))
-        size = _unpacked_size(file.read()) if is_packed else None
-    try:
-        values = _itk.GetArrayFromImage(reader.Execute())
-    except RuntimeError as error:
-        raise MedprivError(_CORRUPT) from error
-    if size not in (None, values.nbytes):
-        raise MedprivError(_CORRUPT)
-    values = np.moveaxis(values, -1, 0) if reader.GetNumberOfComponents() > 1 else values
-    return finite(values.T.reshape(shape).astype(np.float32)), grid
+    if (data := files(path)[-1]).exists() and not data.is_file():
+        raise MedprivError(f"its data file, {data.name}, is not an ordinary file")
+    dtype = _itk.GetArrayFromImage(_itk.Image([1, 1], reader.GetPixelID())).dtype
+    size, components = math.prod(shape) * dtype.itemsize, reader.GetNumberOfComponents()
+    if _is_set(fields.get("CompressedData", "")):
+        # ITK would read a damaged stream without a word, and trust the size that it claims.
+        with data.open("rb") as file:
+            file.seek(max(_number(fields, "HeaderSize"), end if data == path else 0))
+            content = gathered(inflated(file), size, size)
+        is_big = _is_set(
+            fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
+        )
+        values = np.frombuffer(content, dtype.newbyteorder(">" if is_big else "<"))
+    else:
+        # ITK reserves the memory first. As text, a value takes at least one byte.
+        if data.stat().st_size < (
+            size if _is_set(fields.get("BinaryData", "1")) else math.prod(shape)
+        ):
+            raise EOFError
+        try:
+            values = _itk.GetArrayFromImage(reader.Execute())
+        except RuntimeError as error:
+            raise MedprivError(_CORRUPT) from error
+    values = values.reshape(-1, components).T.reshape(shape[::-1]).T
+    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
+        return finite(values.astype(np.float32)), grid
 
 
 def count_channels(path: Path) -> int:
-    _fields(path)
-    return _shape(_reader(path))[3]
+    return _shape(_reader(path, _fields(path)[0]))[3]
 
 
 def files(path: Path) -> list[Path]:
     name = _fields(path)[0]["ElementDataFile"]
     if name.startswith("LIST") or "%" in name:
         raise MedprivError("its voxels are spread over several files. Save it as one .mha")
+    if "\0" in name:
+        raise MedprivError(_CORRUPT)
     return [path] if name.upper() == "LOCAL" else [path, path.parent / name]
 
 
@@ -63,7 +79,7 @@ def _fields(path: Path) -> tuple[dict[str, str], int]:
     """Return the header and its length. ITK tells neither, and fills in what a header lacks."""
     fields = {}
     with path.open("rb") as file:
-        for line in file:
+        for line in header_lines(file):
             name, _, value = os.fsdecode(line).partition("=")
             fields[name.strip()] = value.strip()
             if "ElementDataFile" in fields:
@@ -71,7 +87,19 @@ def _fields(path: Path) -> tuple[dict[str, str], int]:
     raise MedprivError("this is not a MetaImage file" if fields else "the file is empty")
 
 
-def _reader(path: Path) -> Any:
+def _is_set(value: str) -> bool:
+    return value.lower().startswith(("t", "1"))
+
+
+def _number(fields: dict[str, str], name: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,12}", value := fields.get(name, "0")):
+        raise MedprivError(f"its {name} is not a whole number of a possible size")
+    return int(value)
+
+
+def _reader(path: Path, fields: dict[str, str]) -> Any:
+    if not 1 <= _number(fields, "NDims") <= 5:
+        raise MedprivError("its NDims is not between 1 and 5")
     if any("\udc80" <= letter <= "\udcff" for letter in str(path)):  # ITK would end the process.
         raise MedprivError("its path is not valid UTF-8, which ITK needs. Rename it")
     reader = _itk.ImageFileReader()
@@ -87,16 +115,3 @@ def _reader(path: Path) -> Any:
 def _shape(reader: Any) -> tuple[int, ...]:
     size = (*reader.GetSize(), 1, 1)
     return checked_shape([*size[:3], math.prod(size[3:]), reader.GetNumberOfComponents()])
-
-
-def _unpacked_size(packed: bytes) -> int:
-    """ITK reads a damaged stream without a word, so zlib tests its checksum first."""
-    stream, size = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
-    try:
-        for start in range(0, len(packed), 2**16):
-            size += len(stream.decompress(packed[start : start + 2**16]))
-    except zlib.error as error:
-        raise MedprivError(_CORRUPT) from error
-    if not stream.eof:
-        raise MedprivError(_CORRUPT)
-    return size

@@ -24,6 +24,7 @@ from nibabel.spatialimages import HeaderDataError
 
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
+from medpriv.volumes.formats.streams import TOO_MUCH
 from medpriv.volumes.geometry import (
     Array,
     Grid,
@@ -192,7 +193,7 @@ def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> A
         if len(pieces[-1]) < wanted:
             raise EOFError
     if len(stream.read(_SLACK_BYTES)) == _SLACK_BYTES:  # Reaching the end tests the checksum.
-        raise MedprivError("it holds far more data than its header describes")
+        raise MedprivError(TOO_MUCH)
     values = np.concatenate([np.frombuffer(piece, dtype) for piece in pieces], dtype=np.float32)
     values = values.reshape(shape, order="F")
     slope, intercept = header.get_slope_inter()

@@ -1,9 +1,9 @@
 """Reading NRRD files, and 3D Slicer's segmentations, with pynrrd."""
 
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,7 @@ from nibabel.affines import from_matvec
 
 from medpriv.support.errors import MedprivError
 from medpriv.volumes.formats.named_segments import NamedSegments, Segment
+from medpriv.volumes.formats.nrrd_storage import read_header, read_values
 from medpriv.volumes.geometry import Array, Grid, checked_shape, finite, locate, require_plausible
 
 _SIGNS = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}
@@ -22,7 +23,8 @@ _MM_PER_UNIT = {"": 1, "mm": 1, "cm": 10, "m": 1000, "um": 0.001}
 
 def read(path: Path) -> tuple[Array, Grid]:
     values, grid = _stored(path)
-    return finite(values.astype(np.float32)), grid
+    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
+        return finite(values.astype(np.float32)), grid
 
 
 def count_channels(path: Path) -> int:
@@ -32,8 +34,7 @@ def count_channels(path: Path) -> int:
 
 def files(path: Path) -> list[Path]:
     with _open(path) as (header, _):
-        detached = header.get("data file") or header.get("datafile")
-    return [path, path.parent / detached] if detached else [path]
+        return [path, *(path.parent / name for name in header["data file"])]
 
 
 def read_named_segments(path: Path) -> NamedSegments | None:
@@ -65,11 +66,13 @@ def _open(path: Path) -> Iterator[tuple[Any, BinaryIO]]:
         if not file.peek(4).startswith(b"NRRD"):
             raise MedprivError("this is not a NRRD file" if file.peek(1) else "the file is empty")
         try:
-            # Given bytes, pynrrd would drop the accents from segments' and files' names.
-            yield nrrd.read_header(line.decode(errors="replace") for line in file), file
+            with np.errstate(all="ignore"):  # An absurd number is refused by name.
+                yield read_header(file), file
         except MedprivError:
             raise
-        except (nrrd.NRRDError, zlib.error, ValueError, LookupError) as error:
+        except (nrrd.NRRDError, OSError, ValueError, LookupError) as error:
+            if getattr(error, "errno", None):  # A damaged bzip2 stream is an OSError without one.
+                raise
             raise MedprivError(f"the NRRD file is truncated or corrupt ({error})") from error
 
 
@@ -78,14 +81,17 @@ def _stored(path: Path) -> tuple[Array, Grid]:
         shape = _shape(header)
         grid = Grid(shape[:3], _affine(header))
         require_plausible(grid)
-        values = nrrd.read_data(header, file, str(path))
+        values, unused = read_values(header, file, path.parent)
+        if unused:
+            note = f"{unused} value(s) beyond the sizes in its header were not read."
+            grid = replace(grid, notes=(note,))
         return np.moveaxis(values, _space_axes(header), (0, 1, 2)).reshape(shape), grid
 
 
 def _space_axes(header: Any) -> list[int]:
     directions = header.get("space directions", [])
-    axes = [axis for axis, step in enumerate(directions) if np.isfinite(step).all()]
-    if len(axes) != 3:
+    axes = [axis for axis, step in enumerate(directions) if np.nan_to_num(step[:3]).any()]
+    if len(axes) != 3 or len(directions) != header["dimension"]:
         raise MedprivError("it has no three space directions, so left and right are unknown")
     return axes
 
@@ -98,13 +104,19 @@ def _shape(header: Any) -> tuple[int, ...]:
 
 
 def _affine(header: Any) -> Array:
-    words = header.get("space", "").lower().removesuffix("-time").split("-")
-    space = "".join(word[:1] for word in words) if len(words) == 3 else words[0]
+    initials = re.sub(
+        r"(r)ight|(l)eft|(a)nterior|(p)osterior|(s)uperior|[-_ ]",
+        r"\1\2\3\4\5",
+        header.get("space", ""),
+    )
+    space = initials.removesuffix("time").removesuffix("t")
     if space not in _SIGNS:
         raise MedprivError("its space is not RAS, LAS or LPS, so left and right are unknown")
-    units = header.get("space units", [""] * 3)
+    units = header.get("space units", [""] * 3)[:3]
     if not set(units) <= _MM_PER_UNIT.keys():
         raise MedprivError("its space units are not mm, cm, m or um")
+    if len(units) != 3 or len(header.get("space origin", units)) < 3:
+        raise MedprivError("its space units or origin are not those of three axes")
     scale = np.multiply(_SIGNS[space], [_MM_PER_UNIT[unit] for unit in units])
-    steps = header["space directions"][_space_axes(header)] * scale
-    return np.asarray(from_matvec(steps.T, header.get("space origin", np.zeros(3)) * scale))
+    steps = header["space directions"][_space_axes(header), :3] * scale
+    return np.asarray(from_matvec(steps.T, header.get("space origin", np.zeros(3))[:3] * scale))
