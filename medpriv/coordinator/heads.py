@@ -85,7 +85,7 @@ class HeadMaker(ModelMaker):
         study, reader, path = self.study, self.reader, self.study.folder / WHITENING_FILE
         if study.is_resumed:
             with suppress(OSError, SafetensorError):  # The run's pins notice a different one.
-                return Features(reader, load_file(path))
+                return Features(reader, load_file(path), study.backbone_sha256)
         scans, slices = [], 0
         for public in study.scans:
             if slices < WHITENED_SLICES:
@@ -93,7 +93,7 @@ class HeadMaker(ModelMaker):
                 slices += len(reader.frame(public.scan.image(), public.scan.spacing).slices)
         whitening = reader.whitening(scans, self.components, study.progress)
         write_atomically(path, save(whitening))
-        return Features(reader, whitening)
+        return Features(reader, whitening, study.backbone_sha256)
 
     @cached_property
     def prior(self) -> torch.Tensor | None:
@@ -149,7 +149,7 @@ class HeadMaker(ModelMaker):
         return []
 
     def pins(self) -> dict[str, str]:
-        made_of = self.reader.backbone.sha256, self.features.spec.digest(), self.components
+        made_of = self.study.backbone_sha256, self.features.spec.digest(), self.components
         return {"the backbone or its whitening": " ".join(map(str, made_of))}
 
     @cached_property

@@ -72,6 +72,8 @@ class PublicStudy:
     public_masks: Sequence[Path | None] = ()
     #: In a later vote, what the study started from.
     study_origins: tuple[Origin, ...] | None = None
+    #: A run that an earlier release began goes on with that release's hash of its backbone.
+    keeps_earlier_hash: bool = False
 
     def with_model(self, model: ModelConfig) -> "PublicStudy":
         """Return the study with other settings for its model. No scan is prepared again.
@@ -82,6 +84,14 @@ class PublicStudy:
         changed = replace(self, recipe=replace(self.recipe, model=model), folder=folder)
         vars(changed).update(scans=self.scans, labelled=self.labelled)
         return changed
+
+    @cached_property
+    def backbone_sha256(self) -> str | None:
+        """The hash of the backbone, if the study trains a head on one."""
+        if not (named := self.recipe.model.backbone) or self.recipe.method.split != "train":
+            return None
+        backbone = load_backbone(named.name)
+        return backbone.earlier_sha256 if self.keeps_earlier_hash else backbone.sha256
 
     @cached_property
     def starts(self) -> dict[str, StartingWeights]:
@@ -132,11 +142,11 @@ class PublicStudy:
         borrowed = {}
         if made_by := distinct([*found, *self.register.recognise(marks)]):
             borrowed["labels that medpriv made"] = digest(list(map(file_hash, masks))), made_by
-        if (named := self.recipe.model.backbone) and self.recipe.method.split == "train":
+        if (named := self.recipe.model.backbone) and self.backbone_sha256:
             backbone = load_backbone(named.name)
             marks = weight_marks(backbone.network.state_dict().values())
             if made_by := self.register.recognise(marks):
-                borrowed["a backbone that medpriv trained"] = backbone.sha256, made_by
+                borrowed["a backbone that medpriv trained"] = self.backbone_sha256, made_by
         return borrowed
 
     @property

@@ -92,6 +92,8 @@ class Features:
 
     reader: Reader
     whitening: dict[str, torch.Tensor]
+    #: The hash under which a stored model, request or run knows the backbone.
+    backbone_sha256: str | None = None
 
     @classmethod
     def checked(
@@ -103,14 +105,19 @@ class Features:
         whitening = {name: tensors[name] for name in tensors if name.startswith("whitening.")}
         found = {name: (*values.shape, values.dtype) for name, values in whitening.items()}
         wanted = {f"whitening.{name}": (*shape, torch.float32) for name, shape in shapes.items()}
-        if found != wanted or cls(reader, whitening).spec != spec:
+        features = cls(reader, whitening, spec.backbone_sha256)
+        if (
+            found != wanted
+            or not backbone.is_known_as(spec.backbone_sha256)
+            or features.spec != spec
+        ):
             raise MedprivError("its backbone or whitening is not the one that it names")
-        return cls(reader, whitening)
+        return features
 
     @cached_property
     def spec(self) -> FeatureSpec:
         return FeatureSpec(
-            backbone_sha256=self.reader.backbone.sha256,
+            backbone_sha256=self.backbone_sha256 or self.reader.backbone.sha256,
             whitening_sha256=hashlib.sha256(save(self.whitening)).hexdigest(),
             channels=self.reader.channels,
             slice_mm=self.reader.slice_mm,

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import torch
 
-from medpriv.features.backbone import Backbone
-from medpriv.features.settings import BackboneSpec
+from medpriv.features.backbone import Backbone, require_suitable
+from medpriv.features.backbone_files import REVISIONS, USUAL
 from medpriv.support.errors import MedprivError
 
-_USUAL = BackboneSpec().name
 _USUAL_SIZES = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}
 
 
@@ -25,13 +24,15 @@ def hollow_backbone(name: str) -> Backbone:
             raise MedprivError(f"{name}: this backbone's config.json cannot be read.") from error
     else:
         config = AutoConfig.for_model("dinov2", **_USUAL_SIZES)
-        if name != _USUAL:
+        if name != USUAL:
             warning = "Warning: %s is not on this machine, so the sizes of %s are assumed."
-            logging.getLogger("medpriv").warning(warning, name, _USUAL)
-    if not isinstance(getattr(config, "patch_size", None), int):
-        raise MedprivError(f"{name}: a backbone must be a vision transformer, such as DINOv2.")
-    with torch.device("meta"):
-        return Backbone(name, AutoModel.from_config(config, trust_remote_code=False))
+            logging.getLogger("medpriv").warning(warning, name, USUAL)
+    require_suitable(name, config)
+    try:
+        with torch.device("meta"):
+            return Backbone(name, AutoModel.from_config(config, trust_remote_code=False))
+    except Exception as error:
+        raise MedprivError(f"{name}: this backbone cannot be built ({error}).") from error
 
 
 def _local_folder(name: str) -> Path | None:
@@ -41,6 +42,7 @@ def _local_folder(name: str) -> Path | None:
     if Path(name).is_dir():
         return Path(name)
     with suppress(ValueError):  # It is no name of a model.
-        if isinstance(file := try_to_load_from_cache(name, "config.json"), str):
+        file = try_to_load_from_cache(name, "config.json", revision=REVISIONS.get(name))
+        if isinstance(file, str):
             return Path(file).parent
     return None

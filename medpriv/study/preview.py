@@ -15,6 +15,7 @@ from medpriv.privacy.accounting import check_target
 from medpriv.site.workers import Workers
 from medpriv.study.inheritance import check_starts
 from medpriv.study.room import check_room
+from medpriv.study.run_folder import BACKBONE_PIN
 from medpriv.study.sizing import own_sizes
 from medpriv.study.wiring import Wiring
 from medpriv.support.scratch import scratch_of
@@ -34,6 +35,8 @@ class Preview:
 def pins_of(wiring: Wiring, coordinator: Coordinator) -> dict[str, str]:
     origins = digest([*dict.fromkeys(origin.sha256 for origin in wiring.public.origins)])
     own = coordinator.maker.pins() | coordinator.pins()
+    if backbone := wiring.public.backbone_sha256:
+        own[BACKBONE_PIN] = backbone
     return wiring.pins() | own | {"the starting weights": origins}
 
 

@@ -15,6 +15,7 @@ from medpriv.support.spec import Stored
 #: Runs in format 1 have the first releases' defaults.
 FORMAT, FORMATS = 2, range(1, 3)
 PATIENTS_PIN = "the patient list or their files"
+BACKBONE_PIN = "the backbone"
 
 
 class _State(Stored):
@@ -51,6 +52,10 @@ class RunFolder:
     @property
     def started(self) -> bool:
         return self._pins is not None
+
+    @property
+    def began_without_backbone_pin(self) -> bool:
+        return self._pins is not None and BACKBONE_PIN not in self._pins
 
     @property
     def run_id(self) -> str:

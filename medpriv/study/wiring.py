@@ -101,6 +101,7 @@ class Wiring:
             roster=party.roster if party else Roster({}),
             public_masks=self._public_masks(),
             study_origins=self.origins,
+            keeps_earlier_hash=self.folder.began_without_backbone_pin,
         )
 
     @cached_property

@@ -37,6 +37,7 @@ from medpriv.rounds.choosing import CLAMP
 from medpriv.rounds.halves import NoisySum
 from medpriv.rounds.messages import Tensors, below, prefixed, weights_for
 from medpriv.rounds.plan import Stage
+from medpriv.support.errors import MedprivError
 from medpriv.support.spec import digest
 
 _WORDS = {
@@ -98,13 +99,17 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         noise, classes = self.recipe.noise_on_mean(self.study.sizes), len(self.study.task.classes)
         most = min(self.recipe.model.backbone.components, self._backbone.width)
         return {
-            "backbone_sha256": self._backbone.sha256,
+            "backbone_sha256": self.study.backbone_sha256,
             "slice_mm": self.recipe.model.backbone.slice_mm,
             "components": sizing.components_for(noise, classes, most),
         }
 
     def stages(self) -> list[str]:
         _ = self.maker.painter  # Its settings must be refused before the survey is paid for.
+        if not self._backbone.shows_squares(cells=8):
+            raise MedprivError(
+                f"{self._backbone.name}: a cascade's backbone must take pictures of any size."
+            )
         HeadMaker(self.study).require_enough_tissue(self.request.components)
         return [
             f"{_WORDS[name]}: {rounds} round(s), for {share:.0%} of the budget"
