@@ -13,6 +13,7 @@ import resource
 import signal
 import struct
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from medpriv.volumes import formats
 MORE_BYTES, CPU_SECONDS = 2**29, 5
 NUMBERS = [0, -1, 1, 2, 4, 11, 255, 700, 32767, 2**31 - 1, -(2**31), 10**12, 10**30, 1e-40, 1e300]
 WORDS = [*map(str, NUMBERS), "nan", "inf", "none", "", "()", "%s", "\0", "\xff", "x" * 600]
+WORDS += ["x" * 40_000, "1 " * 5000]
 LINES = [
     *("line skip: ?", "byte skip: ?", "data file: LIST ?", "data file: s%d.raw ? ? ?"),
     *("data file: ?", "data file: .", "space units: ? ? ?", "kinds: ? ? ?", "encoding: hex"),
@@ -69,7 +71,9 @@ def damaged(content, is_text, rng):
         kind, number = rng.choice("hiqfd"), rng.choice(NUMBERS)
         size = struct.calcsize(kind)
         if kind in "fd":
-            new = struct.pack(kind, rng.choice([min(number, 3e38), np.nan, np.inf]))
+            new = struct.pack(
+                kind, rng.choice([min(number, 3e38) if kind == "f" else number, np.nan, np.inf])
+            )
         else:
             new = (int(number) % 256**size).to_bytes(size, "little")
         at = rng.randrange(rng.choice([128, 540]) // size) * size
@@ -105,6 +109,7 @@ def outcome(path):
 def main(folder, cases, seed=0):
     folder, counts = Path(folder), Counter()
     files = valid_files(folder)
+    warnings.simplefilter("error", RuntimeWarning)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + MORE_BYTES,) * 2)
     for case in range(int(cases)):

@@ -115,6 +115,12 @@ def test_a_compressed_metaimage_needs_no_stated_size(tmp_path, first):
     assert np.array_equal(values, VALUES[..., None]) and np.array_equal(grid.affine, AFFINE)
 
 
+def test_a_metaimage_as_text(tmp_path):
+    header = META.replace("CompressedData = True", "BinaryData = False")
+    values, _ = read_volume(write(tmp_path, header, TEXT.replace(b",", b"") + b"\n"))
+    assert np.array_equal(values, VALUES[..., None])
+
+
 def bomb(compress):
     """The voxels, and then 4 GB of zeros."""
     return compress(RAW) + compress(bytes(2**22)) * 1000
@@ -147,6 +153,11 @@ FAULTY = {
     "MetaImage bomb": (META, lambda: bomb(gzip.compress), "more data"),
     "MetaImage's checksum": (META, lambda: zlib.compress(RAW)[:-1] + b"?", "corrupt"),
     "MetaImage's false sizes": (META.replace(*HUGE), lambda: zlib.compress(RAW), "truncated"),
+    "too short a text": (
+        META.replace("CompressedData = True", "BinaryData = False"),
+        lambda: b"100 " * 160,
+        "truncated",
+    ),
     "raw false sizes": (META.replace(*HUGE).replace("True", "False"), lambda: RAW, "truncated"),
 }
 

@@ -25,6 +25,7 @@ _CORRUPT = "the MetaImage file is truncated or corrupt. Copy it again"
 _itk: Any = SimpleITK  # It has no type annotations.
 
 
+@np.errstate(all="ignore")  # An absurd number is refused by name.
 def read(path: Path) -> tuple[Array, Grid]:
     fields, end = _fields(path)
     reader = _reader(path, fields)
@@ -38,28 +39,29 @@ def read(path: Path) -> tuple[Array, Grid]:
         raise MedprivError(f"its data file, {data.name}, is not an ordinary file")
     dtype = _itk.GetArrayFromImage(_itk.Image([1, 1], reader.GetPixelID())).dtype
     size, components = math.prod(shape) * dtype.itemsize, reader.GetNumberOfComponents()
+    start = max(_number(fields, "HeaderSize"), end if data == path else 0)
+    # ITK reads a damaged stream or too short a text without a word, and reserves its memory first.
     if _is_set(fields.get("CompressedData", "")):
-        # ITK would read a damaged stream without a word, and trust the size that it claims.
         with data.open("rb") as file:
-            file.seek(max(_number(fields, "HeaderSize"), end if data == path else 0))
+            file.seek(start)
             content = gathered(inflated(file), size, size)
-        is_big = _is_set(
-            fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
-        )
-        values = np.frombuffer(content, dtype.newbyteorder(">" if is_big else "<"))
+        order = fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
+        values = np.frombuffer(content, dtype.newbyteorder(">" if _is_set(order) else "<"))
     else:
-        # ITK reserves the memory first. As text, a value takes at least one byte.
-        if data.stat().st_size < (
-            size if _is_set(fields.get("BinaryData", "1")) else math.prod(shape)
-        ):
+        if _is_set(fields.get("BinaryData", "True")):
+            is_short = data.stat().st_size - start < size
+        else:
+            is_short = sum(1 for _ in re.finditer(rb"\S+", data.read_bytes()[start:])) < math.prod(
+                shape
+            )
+        if is_short:
             raise EOFError
         try:
             values = _itk.GetArrayFromImage(reader.Execute())
         except RuntimeError as error:
             raise MedprivError(_CORRUPT) from error
     values = values.reshape(-1, components).T.reshape(shape[::-1]).T
-    with np.errstate(over="ignore"):  # What overflows is refused as infinite.
-        return finite(values.astype(np.float32)), grid
+    return finite(values.astype(np.float32)), grid
 
 
 def count_channels(path: Path) -> int:

@@ -141,6 +141,7 @@ def _parse_header(start: bytes) -> Any:
     raise MedprivError("this is not a NIfTI, NRRD, MetaImage or DICOM file")
 
 
+@np.errstate(all="ignore")  # An absurd number is refused by name.
 def _grid(header: Any, shape: tuple[int, ...]) -> Grid:
     header = _with_valid_qform(header)
     forms = [header.get_sform()] if header["sform_code"] > 0 else []
@@ -175,6 +176,7 @@ def _with_valid_qform(header: Any) -> Any:
     return header
 
 
+@np.errstate(all="ignore")
 def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> Array:
     try:
         dtype = header.get_data_dtype()
@@ -198,5 +200,5 @@ def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> A
     values = values.reshape(shape, order="F")
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
-        values = values * np.float32(slope) + np.float32(intercept)
-    return finite(values) if dtype.kind == "f" or slope not in (None, 1) else values
+        return finite(values * np.float32(slope) + np.float32(intercept))
+    return finite(values) if dtype.kind == "f" else values

@@ -3,6 +3,7 @@
 import pytest
 
 from medpriv import load_model
+from medpriv.features.backbone import Backbone
 from medpriv.methods.cascade.coordinator import Cascade
 from medpriv.methods.cascade.request import CORRECT, FIND, OUTLINE, SHARES
 from medpriv.rounds.loop import Loop
@@ -29,6 +30,19 @@ def test_a_killed_study_asks_the_same_again_and_pays_once(
         assert train(*given) == 0
     assert min(questions) == paid and charged(spending()["sitea"]) == [len(STAGES)]
     assert read_statement(tmp_path / "run")["taught"]
+
+
+def test_a_study_begun_under_the_backbones_earlier_hash_goes_on(
+    config, backbone, tmp_path, monkeypatch
+):
+    given = config, tmp_path / "run", *words(settings(backbone))
+    monkeypatch.setattr(Cascade, "update", stop)
+    with monkeypatch.context() as patch:
+        patch.setattr(Backbone, "sha256", property(lambda own: own.earlier_sha256))
+        patch.setattr("medpriv.study.preview.BACKBONE_PIN", "the starting weights")  # No such pin.
+        assert train(*given) == 130
+    spent = spending()
+    assert train(*given) == 130 and spending() == spent
 
 
 @pytest.mark.parametrize("change", [{"seed": 2}, {"painting": "{}"}, {"model.snap": "false"}])
