@@ -24,6 +24,7 @@ from nibabel.spatialimages import HeaderDataError
 
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
+from medpriv.volumes.formats.streams import TOO_MUCH
 from medpriv.volumes.geometry import (
     Array,
     Grid,
@@ -140,6 +141,7 @@ def _parse_header(start: bytes) -> Any:
     raise MedprivError("this is not a NIfTI, NRRD, MetaImage or DICOM file")
 
 
+@np.errstate(all="ignore")  # An absurd number is refused by name.
 def _grid(header: Any, shape: tuple[int, ...]) -> Grid:
     header = _with_valid_qform(header)
     forms = [header.get_sform()] if header["sform_code"] > 0 else []
@@ -174,6 +176,7 @@ def _with_valid_qform(header: Any) -> Any:
     return header
 
 
+@np.errstate(all="ignore")
 def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> Array:
     try:
         dtype = header.get_data_dtype()
@@ -192,10 +195,10 @@ def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> A
         if len(pieces[-1]) < wanted:
             raise EOFError
     if len(stream.read(_SLACK_BYTES)) == _SLACK_BYTES:  # Reaching the end tests the checksum.
-        raise MedprivError("it holds far more data than its header describes")
+        raise MedprivError(TOO_MUCH)
     values = np.concatenate([np.frombuffer(piece, dtype) for piece in pieces], dtype=np.float32)
     values = values.reshape(shape, order="F")
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
-        values = values * np.float32(slope) + np.float32(intercept)
-    return finite(values) if dtype.kind == "f" or slope not in (None, 1) else values
+        return finite(values * np.float32(slope) + np.float32(intercept))
+    return finite(values) if dtype.kind == "f" else values
