@@ -45,6 +45,7 @@ def lock(options: Namespace) -> None:
 
 def job(options: Namespace) -> None:
     config = read_config(options)
+    kits.require_client_names(config.site_names)
     from medpriv.cli.studies import execute
     from medpriv.protocol.links import MemoryLink
     from medpriv.study.config_file import dump_config

@@ -61,11 +61,9 @@ def run(options: Namespace) -> int:
         output.parent.mkdir(parents=True, exist_ok=True)
         if sys.stdin.isatty() and not (options.yes or is_agreed or _agreed()):
             return 1
-        for left in output.parent.glob(".*.partial"):  # Other sites may be writing here too.
-            if _is_own(left, run):
-                left.unlink()
+        writer = str(config.folder.resolve())  # Other sites may be writing here too.
         with progress_bars() as service.progress:
-            write_atomically(output, service.answer(question, run), mode=0o600)
+            write_atomically(output, service.answer(question, run), mode=0o600, writer=writer)
     size = output.stat().st_size
     say(f"Send {output} ({size:,} bytes) to the coordinator, and nothing else.", "bold")
     return 0

@@ -9,10 +9,12 @@ import torch
 
 from medpriv import __version__
 from medpriv.export import wording
-from medpriv.export.runner import network_of
+from medpriv.export.runner import called_members, network_of
 from medpriv.export.scripts import write_scripts
 from medpriv.models.model import Segmenter
+from medpriv.models.network import kind_of
 from medpriv.support.files import write_atomically, write_json
+from medpriv.volumes.preparing import BACKGROUND, BRIGHTEST
 
 FORMAT = 1
 _SCHEMA = (
@@ -50,6 +52,7 @@ def write_bundle(model: Segmenter, statement: Mapping[str, Any], folder: Path) -
     write_json(folder / "configs/inference.json", _INFERENCE)
     write_json(folder / "configs/metadata.json", _metadata(model, statement, versions))
     write_atomically(folder / "docs/README.md", wording.bundle_readme(model.spec, statement))
+    write_atomically(folder / "LICENSE", wording.licence(model.spec))
 
 
 def _metadata(
@@ -61,10 +64,10 @@ def _metadata(
         numbers[0]: " and ".join(name for name, own in named if label in own)
         for label, numbers in enumerate(task.label_map[1:], 1)
     }
-    scan = _volume("magnitude", dict(enumerate(task.channels)), "float32", []) | {"modality": "MR"}
-    mask = _volume(
-        "segmentation", {0: "labels"}, "uint8" if max(values) < 256 else "uint16", [0, max(values)]
-    )
+    dtype = "uint8" if max(values) < 256 else "uint16"
+    mask = _tensor("segmentation", {0: "background"} | values, ["*"] * 3, dtype)
+    mask |= {"num_channels": 1, "value_range": [0, max(values)]}
+    tensors = _network_tensors(model) | {"post_processed_outputs": {"pred": mask}}
     return {
         "schema": _SCHEMA,
         "format": FORMAT,
@@ -80,23 +83,41 @@ def _metadata(
         "copyright": "As that study states",
         "privacy": {key: statement[key] for key in ("private", "epsilon", "delta")},
         "label_classes": {str(value): _inert(name) for value, name in values.items()},
-        "network_data_format": {"inputs": {"image": scan}, "outputs": {"pred": mask}},
+        "network_data_format": tensors,
     }
 
 
-def _volume(
-    kind: str, channels: Mapping[int, str], dtype: str, extremes: Sequence[int]
+def _network_tensors(model: Segmenter) -> dict[str, Any]:
+    """Describe what ``network_def`` takes and gives. MONAI looks for these two names."""
+    members = called_members(model)
+    spec, task = members[0].spec, model.spec.task
+    if spec.features:
+        count = kind_of(spec.network).inputs(spec.network, task)
+        components = {at: f"component {at} of the whitened tokens" for at in range(count)}
+        given = _tensor("latent", components, ["*", "*"])
+    else:
+        given = _tensor("magnitude", dict(enumerate(task.channels)), spec.network.patch)
+        given["value_range"] = [BACKGROUND, BRIGHTEST]
+    names = [*([] if task.uses_sigmoid else ["background"]), *task.classes]
+    if len(model.networks()) > 1:
+        names = [f"{name} (network {at})" for at in members for name in names]
+    logits = _tensor("logits", dict(enumerate(names)), given["spatial_shape"])
+    return {"inputs": {"image": given}, "outputs": {"pred": logits}}
+
+
+def _tensor(
+    kind: str, names: Mapping[int, str], shape: Sequence[int | str], dtype: str = "float32"
 ) -> dict[str, Any]:
-    """Describe a whole scan or mask, which is what the bundle reads and writes."""
     return {
         "type": "image",
         "format": kind,
-        "num_channels": len(channels),
-        "spatial_shape": ["*", "*", "*"],
+        "modality": "MR",
+        "num_channels": len(names),
+        "spatial_shape": list(shape),
         "dtype": dtype,
-        "value_range": extremes,
-        "is_patch_data": False,
-        "channel_def": {str(index): _inert(name) for index, name in channels.items()},
+        "value_range": [],
+        "is_patch_data": "*" not in shape,
+        "channel_def": {str(index): _inert(name) for index, name in names.items()},
     }
 
 

@@ -1,15 +1,25 @@
 """Writing a whole export, or nothing."""
 
-import tempfile
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from medpriv import __version__
 from medpriv.export.bundle import write_bundle
 from medpriv.export.onnx_file import require_onnx, write_onnx, write_runner
 from medpriv.models.model import FORMAT, ModelSpec, load_model
 from medpriv.support.errors import MedprivError
-from medpriv.support.files import read_json, rename_durably, write_json
+from medpriv.support.files import (
+    exclusive_folder,
+    partial_name,
+    read_json,
+    rename_durably,
+    write_atomically,
+    write_json,
+)
+from medpriv.support.spec import digest
 
 
 @dataclass(frozen=True)
@@ -30,27 +40,61 @@ def export_model(source: Path, kind: str, output: Path) -> Export:
         require_onnx()
         if output.suffix.lower() == ".onnx":
             folder, graph = output.with_name(f"{output.stem}_runner"), output
-    _refuse_existing(output, folder)
     model = load_model(source)
     model.to("cpu")  # A backbone that this process loaded before may be on a GPU.
     statement = read_statement(source)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", ".", output.parent) as scratch:
-        staged = Path(scratch, folder.name)
-        write_json(staged / "privacy.json", statement)
+
+    def write(draft: Path) -> None:
+        write_json((staged := draft / folder.name) / "privacy.json", statement)
+        _copy_licences(source, staged / "licences")
         if graph:
-            write_onnx(model, statement, Path(scratch) / graph.relative_to(output.parent))
+            write_onnx(model, statement, draft / graph.relative_to(output.parent))
             write_runner(
                 model, statement, staged, f"../{graph.name}" if graph == output else graph.name
             )
         else:
             write_bundle(model, statement, staged)
-        _refuse_existing(output, folder)  # Tracing takes a while.
-        for path in dict.fromkeys([folder, output]):
-            if path.is_dir():
-                path.rmdir()  # It is empty. Windows cannot rename onto a folder.
-            rename_durably(Path(scratch, path.name), path)
+
+    content = digest([__version__, kind, model.digest(), statement])
+    _publish([*dict.fromkeys([folder, output])], content, write)
     return Export(model.spec, statement, folder, graph)
+
+
+def _publish(parts: list[Path], content: str, write: Callable[[Path], None]) -> None:
+    """Have ``write`` make the parts in a hidden folder, and move them to their places.
+
+    Once whole, they wait under the digest of their ``content``. So if this process is killed
+    between two moves, the same export finishes the job, and no other export takes them for its own.
+    """
+    work = parts[-1].parent / partial_name(parts[-1].name)
+    draft, whole = work / "draft", work / content
+    is_disposable = False
+    try:
+        with exclusive_folder(work, draft):
+            # Keep what a killed export still needs: the second of its two parts.
+            is_disposable = not any(0 < len([*d.iterdir()]) < len(parts) for d in work.glob("*/"))
+            if not whole.is_dir() or any((whole / p.name).exists() == _is_taken(p) for p in parts):
+                _refuse_existing(parts)
+                write(draft)
+                _refuse_existing(parts)  # Tracing takes a while.
+                shutil.rmtree(whole, ignore_errors=True)
+                rename_durably(draft, whole)
+            for part in (part for part in parts if (whole / part.name).exists()):
+                if part.is_dir():
+                    part.rmdir()  # It is empty. Windows cannot rename onto a folder.
+                rename_durably(whole / part.name, part)
+                is_disposable = part == parts[-1]
+            is_disposable = True
+    finally:
+        if is_disposable:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _copy_licences(model: Path, folder: Path) -> None:
+    """Beside its weights and its config, a model's backbone has only its terms."""
+    for file in model.rglob("backbone/[!.]*"):
+        if file.is_file() and file.suffix not in (".json", ".safetensors"):
+            write_atomically(folder / file.relative_to(model), file.read_bytes())
 
 
 def read_statement(source: Path) -> dict[str, Any]:
@@ -91,8 +135,11 @@ def _is_guarantee(entry: Any) -> bool:
     )
 
 
-def _refuse_existing(*paths: Path) -> None:
-    for path in paths:
-        is_vacant = path.is_dir() and not any(path.iterdir()) and not path.samefile(".")
-        if path.is_symlink() or (path.exists() and not is_vacant):
-            raise MedprivError(f"{path} already exists. Name a new --output.")
+def _is_taken(path: Path) -> bool:
+    is_vacant = path.is_dir() and not any(path.iterdir()) and not path.samefile(".")
+    return path.is_symlink() or (path.exists() and not is_vacant)
+
+
+def _refuse_existing(paths: list[Path]) -> None:
+    for path in filter(_is_taken, paths):
+        raise MedprivError(f"{path} already exists. Name a new --output.")

@@ -7,7 +7,7 @@ import torch
 
 from medpriv.labelling.inputs import find_scans
 from medpriv.labelling.labeller import TABLE, Labeller
-from medpriv.models.model import Segmenter, load_model
+from medpriv.models.model import HeadModel, Model, Segmenter, load_model
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import printable
 
@@ -20,10 +20,28 @@ def load_bundle(root: str) -> Segmenter:
     return model
 
 
+class _Networks(torch.nn.ModuleList):
+    """All the weights of an average or a cascade, which can be called like one network."""
+
+    def __init__(self, model: Segmenter) -> None:
+        super().__init__(member.network for member, _ in model.networks())
+        called = called_members(model).values()
+        self._called = [own.head if isinstance(own, HeadModel) else own.network for own in called]
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.cat([network(inputs) for network in self._called], 1)
+
+
+def called_members(model: Segmenter) -> dict[int, Model]:
+    """Return, by their places, the members that take the same input as the first."""
+    members = [member for member, _ in model.networks()]
+    return {at: own for at, own in enumerate(members) if own.spec == members[0].spec}
+
+
 def network_of(model: Segmenter) -> torch.nn.Module:
-    """Return the model's trained network, or a list of them if it is an average."""
-    networks = [member.network for member, _ in model.networks()]
-    return networks[0] if len(networks) == 1 else torch.nn.ModuleList(networks)
+    """Return the model's trained network, or a list of them for an average or a cascade."""
+    (first, _), *others = model.networks()
+    return _Networks(model) if others or first.spec.cascade else first.network
 
 
 def label_scans(

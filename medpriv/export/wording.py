@@ -15,6 +15,10 @@ _INPUTS = (
     "The input is a scan, a folder of scans or a manifest. Each scan gets a NIfTI mask on its own "
     "grid, and a row in `labelling.csv`."
 )
+_BACKBONE_TERMS = (
+    "The model holds a pretrained backbone, whose own licence still applies.\n"
+    "Any licence that came with it is in the folder licences."
+)
 _BRANCHES = (
     "\n\nEach output depends on one input. Cut out the part that you need with "
     "`onnx.utils.extract_model`, or fill the other inputs with zeros."
@@ -182,6 +186,15 @@ def _redrawing(is_corrected: bool) -> dict[str, str]:
     return steps
 
 
+def licence(spec: ModelSpec) -> str:
+    """Only a model's owner can choose its terms, so this grants none."""
+    text = (
+        "The study that released this model sets the terms for its use. Exporting it has granted\n"
+        "no rights. Before you pass it on, put that study's terms in place of this paragraph.\n"
+    )
+    return f"{text}\n{_BACKBONE_TERMS}\n" if spec.features else text
+
+
 def onnx_readme(spec: ModelSpec, statement: Mapping[str, Any]) -> str:
     before, after = (
         "\n".join(f"1. **{name.capitalize()}.** {text}" for name, text in steps.items())
@@ -220,7 +233,10 @@ Before the graph:
 After it:
 
 {after}
-"""
+
+## Licence
+
+{licence(spec)}"""
 
 
 def bundle_readme(spec: ModelSpec, statement: Mapping[str, Any]) -> str:
@@ -238,7 +254,8 @@ In the bundle's folder, run:
 
 The bundle does every step, from reading a scan to writing its mask, with the code in `scripts/`.
 `network_def` and `models/model.pt` are the trained network alone. It does not normalise, resample
-or outline, so it gives no valid result on a raw scan.
+or outline, so it gives no valid result on a raw scan. `configs/metadata.json` describes what it
+takes and gives.
 
 The privacy statement is in `privacy.json`.
 """

@@ -1,6 +1,7 @@
 """The coordinator's end of an NVFlare job."""
 
 import os
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,10 @@ from medpriv.study.config_file import load_config
 from medpriv.study.run import run_setup
 from medpriv.study.setups import Coordinated
 from medpriv.support.errors import MedprivError
+
+
+class _Aborted(Exception):
+    """The job was aborted. That is no fault, so NVFlare is not told of one."""
 
 
 class StudyController(Controller):
@@ -36,7 +41,7 @@ class StudyController(Controller):
         """An answer that comes too late is dropped. Its site has still charged it."""
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        self._context, self._abort = fl_ctx, abort_signal
+        self._context, self._abort, self._thread = fl_ctx, abort_signal, threading.get_ident()
         try:
             config = load_config(self._config)
             clients = fl_ctx.get_engine().get_clients()
@@ -49,12 +54,15 @@ class StudyController(Controller):
                 )
             setup = Coordinated(config, self, simulated=SITE_CONFIGS in os.environ)
             release = run_setup(setup, self._progress)
+        except _Aborted:
+            self.log_info(fl_ctx, "The job was aborted. Submit it again to go on.")
         except MedprivError as error:
             self.system_panic(str(error), fl_ctx)
         else:
             self.log_info(fl_ctx, f"Release: {release.folder}")
 
     def exchange(self, asking: Asking) -> list[Reply]:
+        self._stop_if_aborted()
         replies, asked = [], sorted(self._connected & {*asking.sites})
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
@@ -67,6 +75,8 @@ class StudyController(Controller):
             # A refusal comes at once, and must not start the clock for those who are working.
             self.broadcast(task, self._context, asked, min_responses=len(asked))
             self._wait(task, replies)
+        # An abort also ends the task. The sites that were still working must not be left out.
+        self._stop_if_aborted()
         silent = {*asked} - {reply.sender for reply in replies}
         self.reject([f"{site} refused or did not answer, and is left out." for site in silent])
         self._connected -= silent
@@ -79,13 +89,17 @@ class StudyController(Controller):
     def _wait(self, task: Task, replies: list[Reply]) -> None:
         deadline = None
         while task.completion_status is None:
-            if self._abort.triggered:
-                raise MedprivError("The job was aborted. Submit it again to go on.")
             deadline = deadline or (time.monotonic() + self._patience if replies else None)
-            if deadline and time.monotonic() > deadline:
+            if self._abort.triggered or (deadline and time.monotonic() > deadline):
                 self.cancel_task(task, fl_ctx=self._context)
             time.sleep(0.02)
 
+    def _stop_if_aborted(self) -> None:
+        # Training on several devices reports from another thread, and would hang without it.
+        if self._abort.triggered and threading.get_ident() == self._thread:
+            raise _Aborted
+
     def _progress(self, stage: str, done: int, total: int) -> None:
+        self._stop_if_aborted()
         if done % max(1, total // 10) == 0:
             self.log_info(self._context, f"{stage}: {done}/{total}")

@@ -9,17 +9,18 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from functools import cache
-from multiprocessing import get_context
+from multiprocessing import Pipe, connection, get_context
 from pathlib import Path
 from typing import Any
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
+from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.fl_context import FLContext
-from nvflare.apis.shareable import Shareable
+from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
 from medpriv.flare.kits import POINTER, SITE_CONFIGS
@@ -33,15 +34,22 @@ class SiteExecutor(Executor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._child: ProcessPoolExecutor | None = None
+        self._child: _Child | None = None
 
     def execute(
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
+        if abort_signal.triggered:
+            return make_reply(ReturnCode.TASK_ABORTED)
         reply = Shareable()
         try:
-            self._child = self._child or ProcessPoolExecutor(1, get_context("spawn"))
-            answer = self._child.submit(_respond, _config_path(fl_ctx), bytes(shareable["message"]))
+            child = self._child = self._child or _Child()
+            answer = child.pool.submit(_respond, _config_path(fl_ctx), bytes(shareable["message"]))
+            while not wait([answer], timeout=0.05).done:
+                if abort_signal.triggered:
+                    self._child = None
+                    child.kill()
+                    return make_reply(ReturnCode.TASK_ABORTED)
             reply["message"] = answer.result()
         except Exception:
             self.log_warning(
@@ -51,9 +59,34 @@ class SiteExecutor(Executor):
         return reply
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        if event_type == EventType.END_RUN and self._child:
-            closed = wait([self._child.submit(_close)], timeout=5).done
-            self._child.shutdown(wait=bool(closed))  # A busy child ends with this process.
+        if event_type == EventType.END_RUN and (child := self._child):
+            self._child = None
+            with suppress(RuntimeError):  # It has died already.
+                if wait([child.pool.submit(_close)], timeout=5).done:
+                    child.pool.shutdown()
+            child.kill()
+
+
+class _Child:
+    """The process that works on patients. It ends when its lifeline is cut, however busy it is."""
+
+    def __init__(self) -> None:
+        far_end, self._lifeline = Pipe(duplex=False)
+        self.pool = ProcessPoolExecutor(1, get_context("spawn"), _hold, (far_end,))
+
+    def kill(self) -> None:
+        """What was charged stays charged, and the next job goes on from there."""
+        self._lifeline.close()
+        self.pool.shutdown()
+
+
+def _hold(lifeline: connection.Connection) -> None:
+    def exit_when_cut() -> None:
+        connection.wait([lifeline])
+        os._exit(1)
+
+    for watch in (exit_when_cut, exit_with_parent):
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _config_path(fl_ctx: FLContext) -> Path:
@@ -74,7 +107,6 @@ def _respond(config: Path, request: bytes) -> bytes | None:
 
 @cache
 def _service(config: Path) -> Any:
-    threading.Thread(target=exit_with_parent, daemon=True).start()
     log = os.open(config.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     for stream in (1, 2):
         os.dup2(log, stream)

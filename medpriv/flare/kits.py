@@ -1,6 +1,7 @@
 """The files that NVFlare needs: a job without code, and a startup kit's local settings."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -14,12 +15,24 @@ POINTER = "medpriv_site.txt"
 SITE_CONFIGS = "MEDPRIV_SIMULATED_SITES"
 EXECUTOR = "medpriv.flare.executor.SiteExecutor"
 CONTROLLER = "medpriv.flare.controller.StudyController"
+_CLIENT_NAME = re.compile("[A-Za-z0-9_-]{1,64}")  # A certificate holds no longer name.
 _RIGHTS = {"submit_job": "any", "manage_job": "any", "view": "any"}
 _DENIED = ("byoc", "shell_commands", "operate", "clone_job", "download_job")
 
 
+def require_client_names(sites: Collection[str]) -> None:
+    """NVFlare provisions no other names, and a job for one would wait in vain."""
+    if unfit := [name for name in sites if name == "server" or not _CLIENT_NAME.fullmatch(name)]:
+        raise MedprivError(
+            f"NVFlare cannot have a site named {' or '.join(map(repr, unfit))}. Use at most 64 of "
+            "A-Z, a-z, 0-9, - and _, and not the name server. Or keep the name, and pass files "
+            "with medpriv coordinate."
+        )
+
+
 def write_job(folder: Path, config: Path, sites: Collection[str], patience: int) -> None:
     """The job names two installed classes, and the path of the config on the server."""
+    require_client_names(sites)
     deployment = {"coordinator": ["server"], "site": list(sites)}
     meta = {"name": "medpriv", "deploy_map": deployment, "min_clients": 1}
     arguments = {"config": str(config), "patience": patience}

@@ -10,7 +10,7 @@ from medpriv.protocol.roster import Party
 from medpriv.protocol.signatures import SEAL_BYTES, open_answer, sign_request
 from medpriv.protocol.wire import SUFFIX, peek, read_at_most, require_size
 from medpriv.support.errors import BudgetError, MedprivError
-from medpriv.support.files import write_atomically
+from medpriv.support.files import file_sha256, write_atomically
 from medpriv.support.floods import summarised
 
 
@@ -89,9 +89,25 @@ class FileLink:
         raise MedprivError("\n".join([*summarised(faults), advice]))
 
     def _answers(self, asking: Asking) -> Iterator[tuple[Path, str]]:
+        """Subfolders are searched only for the sites whose answers lie nowhere else."""
+        yield from (named := [*self._named(asking)])
+        if not (missing := {*asking.sites} - {site for _, site in named}):
+            return
+        seen = set[str]()
+        for file in (file for path in self.answers for file in _in_subfolders(path)):
+            heading = peek(file)
+            site, answered = str(heading.get("site")), heading.get("round", 1)
+            is_ours = (heading.get("request"), answered) == (asking.run, asking.round)
+            is_wanted = (is_ours and site in missing) or (not heading and asking.rounds == 1)
+            if is_wanted and (content := file_sha256(file)) not in seen:
+                seen.add(content)
+                yield file, site
+
+    def _named(self, asking: Asking) -> Iterator[tuple[Path, str]]:
         """Pass over requests, other rounds' answers, and what else a folder has gathered."""
         for path in self.answers:
-            for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+            files = filter(Path.is_file, sorted(path.glob("[!.]*"))) if path.is_dir() else [path]
+            for file in files:
                 heading = peek(file)
                 if asking.rounds > 1:
                     is_ours = heading.get("request") == asking.run
@@ -99,10 +115,18 @@ class FileLink:
                         self.reject([f"{file}: it is no answer to this study's request."])
                     is_wanted = is_ours and heading.get("round") == asking.round
                 else:
-                    is_damaged = not heading and file.suffix == SUFFIX and file.is_file()
+                    is_damaged = not heading and file.suffix == SUFFIX
                     is_wanted = file == path or "site" in heading or is_damaged
                 if is_wanted:
                     yield file, str(heading.get("site"))
+
+
+def _in_subfolders(folder: Path) -> Iterator[Path]:
+    """Leave out hidden files, Windows' recycle bin, and the private folder of a run or a site."""
+    for file in sorted(folder.glob(f"*/**/*{SUFFIX}")):
+        names = file.relative_to(folder).parts
+        if file.is_file() and not any(name[0] in ".$" or name == "private" for name in names):
+            yield file
 
 
 @dataclass(frozen=True)

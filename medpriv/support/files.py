@@ -57,12 +57,24 @@ def free_bytes(place: Path) -> int:
     return shutil.disk_usage(next(existing)).free
 
 
-def write_atomically(path: Path, content: bytes | str, *, mode: int = 0o666) -> None:
-    """Leave either the old file or the whole new one, whenever the process dies."""
+def partial_name(owner: str) -> str:
+    """Name unfinished work so that its owner finds it again after being killed."""
+    return f".{hashlib.sha256(os.fsencode(owner)).hexdigest()[:16]}.partial"
+
+
+def write_atomically(
+    path: Path, content: bytes | str, *, mode: int = 0o666, writer: str | None = None
+) -> None:
+    """Leave either the old file or the whole new one, whenever the process dies.
+
+    A ``writer`` that never runs twice at once may name itself. What it left in this folder when it
+    was killed is then cleared away, and others' unfinished files are not.
+    """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+        partial = path.with_name(partial_name(writer or secrets.token_hex()))
         try:
+            partial.unlink(missing_ok=True)
             partial.touch(mode)
             with partial.open("wb") as stream:
                 stream.write(content.encode() if isinstance(content, str) else content)

@@ -1,3 +1,5 @@
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -5,7 +7,7 @@ import pytest
 import torch
 
 from medpriv.methods.pate.teachers import Teacher
-from tests.helpers import medpriv, read_statement
+from tests.helpers import files_below, medpriv, read_statement
 from tests.rounds.support import REQUEST, altered, configure, coordinate, site, spent
 
 
@@ -93,14 +95,50 @@ def test_a_lost_ledger_a_raised_cap_or_no_roster_is_refused(asked):
     assert site("SiteB") == 2 and not spent("SiteB")
 
 
-def test_a_site_overwrites_and_clears_away_only_its_own_answers(asked):
-    assert site("SiteA") == site("SiteB") == 0
-    left = {
-        name: Path(shutil.copy(f"answers/{name}.medpriv", f"answers/.{digit * 16}.partial"))
-        for name, digit in (("SiteA", "a"), ("SiteB", "b"))
+def test_a_site_overwrites_and_clears_away_only_its_own_answers(asked, monkeypatch):
+    left, replace = [], Path.replace
+
+    def die(source, target):
+        if Path(target).parent.name == "answers":
+            left.append(source)
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", die)
+        assert site("SiteA") == site("SiteB") == 130
+    for path in left:  # A kill may come before the first byte, which would say whose they are.
+        path.touch()
+    assert site("SiteA") == 0 and [path.exists() for path in left] == [False, True]
+    assert site("SiteB") == 0 and site("SiteA", "--output", "answers/SiteB.medpriv") == 2
+    assert files_below(Path("answers")) == ["SiteA.medpriv", "SiteB.medpriv"]
+    assert len(spent("SiteA")) == 1
+
+
+def test_a_folder_of_answers_may_hold_subfolders_and_system_files(asked, capsys):
+    assert site("SiteA") == site("SiteB", "--output", "answers/by mail/b/SiteB.medpriv") == 0
+    first, second = (path.read_bytes() for path in sorted(Path("answers").rglob("*.medpriv")))
+    clutter = {
+        "__MACOSX/._SiteA.medpriv": b"attributes",
+        "._SiteA.medpriv": b"attributes",
+        "Thumbs.db": b"\xd0\xcf",
+        "$RECYCLE.BIN/$R1.medpriv": b"",
+        "folder.medpriv/notes.txt": b"",
+        "backup/SiteA.medpriv": first,
+        "backup/SiteB.medpriv": second,
+        "last year/SiteB.medpriv": altered(second, lambda body, _: body.update(request="other")),
+        "by mail/cut.medpriv": second[:50],
     }
-    assert site("SiteA", "--output", "answers/SiteB.medpriv") == 2 and site("SiteA") == 0
-    assert [path.exists() for path in left.values()] == [False, True]
+    for name, content in clutter.items():
+        Path("answers", name).parent.mkdir(exist_ok=True)
+        Path("answers", name).write_bytes(content)
+    os.mkfifo("answers/pipe")
+    assert coordinate("--answers", "answers") == 2
+    assert re.findall(r"\w+\.medpriv", capsys.readouterr().err) == ["cut.medpriv"]
+    Path("answers/by mail/cut.medpriv").unlink()
+    assert coordinate("--answers", "answers", "run") == 0
+    sites = read_statement(Path("run"))["sites"]
+    assert [sites[name]["bytes_sent"] for name in ("SiteA", "SiteB")] == [len(first), len(second)]
 
 
 def test_an_answer_counts_although_its_cap_states_less_than_its_run(apart):

@@ -76,7 +76,6 @@ def test_two_readers_who_contradict_each_other_leave_no_style_empty():
     assert all((case.labels > 0.5).any((1, 2)).all() for case in (flipped, empty))
 
 
-@pytest.mark.slow
 def test_memory_follows_the_number_of_masks():
     def peak_with(raters):
         rng, present = np.random.default_rng(0), np.zeros((60, raters), bool)

@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,9 +11,10 @@ from monai.bundle import ConfigParser
 from monai.networks.nets import UNet
 from safetensors.torch import load_file
 
+from medpriv.export import exporting
 from medpriv.models.model import AveragedModel
 from tests.export.conftest import FORMAT1, STATEMENT, untrained
-from tests.helpers import files_below, medpriv
+from tests.helpers import files_below, medpriv, stop
 
 
 def export(model, output, kind="bundle"):
@@ -85,12 +88,78 @@ def test_nothing_is_overwritten(kind, output, present, tmp_path, capsys):
 
 
 def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("medpriv.export.wording.bundle_readme", interrupt)
+    monkeypatch.setattr("medpriv.export.wording.bundle_readme", stop)
     assert export(FORMAT1 / "model", tmp_path / "out") == 130
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """Tracing takes seconds. These graphs hold just their model's digest."""
+    monkeypatch.setattr(exporting, "write_onnx", lambda m, _, file: file.write_text(m.digest()))
+
+
+def killed_export(moment, *words):
+    """Die before an export's nth move or, if it makes fewer, before it tidies up."""
+    if child := os.fork():
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 137
+        return
+    try:
+        move, remove, left = exporting.rename_durably, shutil.rmtree, iter(range(moment))
+        exporting.rename_durably = lambda *paths: (
+            os._exit(137) if next(left, None) is None else move(*paths)
+        )
+        shutil.rmtree = lambda path, **options: (
+            os._exit(137) if path.suffix == ".partial" else remove(path, **options)
+        )
+        export(*words)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "moment"), [("bundle", 0), ("bundle", 1), ("bundle", 2), ("onnx", 2), ("onnx", 3)]
+)
+def test_a_killed_export_is_finished_by_the_same_command(kind, moment, untraced, tmp_path):
+    name = "a.onnx" if kind == "onnx" else "a"
+    assert export(FORMAT1 / "model", tmp_path / "calm" / name, kind) == 0
+    killed_export(moment, *(words := (FORMAT1 / "model", tmp_path / "killed" / name, kind)))
+    assert export(*words) == 0
+    calm, killed = (
+        {path.relative_to(root): path.is_file() and path.read_bytes() for path in root.rglob("*")}
+        for root in (tmp_path / "calm", tmp_path / "killed")
+    )
+    assert calm == killed and not [path for path in killed if path.suffix == ".partial"]
+    assert export(*words) == 2
+
+
+def test_half_an_export_is_not_finished_with_another_model(unets, untraced, tmp_path):
+    killed_export(2, unets["2d"], graph := tmp_path / "a.onnx", "onnx")
+    assert export(unets["style"], graph, "onnx") == 2 and not graph.exists()
+    shutil.rmtree(tmp_path / "a_runner")
+    assert export(unets["2d"], graph, "onnx") == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.onnx", "a_runner"]
+
+
+def test_an_export_at_work_is_not_taken_for_a_killed_one(tmp_path, monkeypatch):
+    write, statuses = exporting.write_bundle, []
+
+    def write_and_meet_another(*given):
+        write(*given)
+        statuses.append(export(FORMAT1 / "model", tmp_path / "out"))
+
+    monkeypatch.setattr(exporting, "write_bundle", write_and_meet_another)
+    assert export(FORMAT1 / "model", tmp_path / "out") == 0 and statuses == [2]
+    assert (tmp_path / "out/models/model.pt").is_file()
+
+
+@pytest.mark.parametrize("kind", ["onnx", "bundle"])
+def test_a_backbones_licence_is_passed_on(kind, cascades, untraced, tmp_path):
+    model = Path(shutil.copytree(cascades["outline"], tmp_path / "model"))
+    (model / "backbone/LICENSE").write_text(terms := "Give every recipient these terms.")
+    assert export(model, tmp_path / "out", kind) == 0
+    assert files_below(tmp_path / "out/licences") == ["backbone/LICENSE"]
+    assert (tmp_path / "out/licences/backbone/LICENSE").read_text() == terms
 
 
 @pytest.mark.parametrize("library", ["onnx", "onnxscript"])

@@ -235,16 +235,18 @@ def test_a_home_that_cannot_be_written_is_refused_before_any_spending(fault, mon
     assert not Path("a.ledger").exists()
 
 
-def test_a_studys_sites_look_at_their_folder_once(monkeypatch):
+@pytest.mark.parametrize("look", [(os, "stat"), (sqlite3, "connect")], ids=["files", "ledgers"])
+def test_a_studys_sites_look_at_their_folder_once(look, monkeypatch):
     def looks(sites):
         own = [site(f"{sites}/{n}.ledger", [f"{sites} {n}"], study="new") for n in range(sites)]
         for each in own:
             spend(each.path, "old", each.patients)
         new_process()
-        own, seen, stat = [replace(e, register=standing_register()) for e in own], [], os.stat
+        own, seen = [replace(e, register=standing_register()) for e in own], []
+        real = getattr(*look)
         standing_register().read()
         with monkeypatch.context() as patch:
-            patch.setattr(os, "stat", lambda *a, **k: seen.append(a) or stat(*a, **k))
+            patch.setattr(*look, lambda *a, **k: seen.append(a) or real(*a, **k))
             assert [e.account("new", PLAN, "").histories[0].spent[0] for e in own] == [4] * sites
         return len(seen)
 
