@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -16,11 +16,22 @@ from medpriv.labelling.folder import SUFFIXES
 from medpriv.models.metrics import Overlap, masks_to_score
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import Progress
-from medpriv.volumes.formats import find_volumes, format_of, read_volume, volume_stem
+from medpriv.volumes.formats import (
+    find_volumes,
+    format_of,
+    naming,
+    read_named_segments,
+    read_volume,
+    volume_stem,
+)
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.manifest import Case, raise_faults
-from medpriv.volumes.scans import Task, read_255_as_1, read_image, read_numbers
+from medpriv.volumes.scans import Task, log_warnings, read_255_as_1, read_image, read_numbers
+from medpriv.volumes.segments import listed, plain_name, voxels_by_name
 from medpriv.volumes.sequences import split_name
+
+#: A class, its predicted mask and its true one.
+_Pair = tuple[str, Array, Array]
 
 
 @dataclass
@@ -51,7 +62,7 @@ class Score(Overlap):
 def evaluate(
     cases: Sequence[Case], folder: Path, task: Task | None, progress: Progress
 ) -> list[Score]:
-    """Without a ``task`` to name the classes, each number found in any mask is a class."""
+    """Without a ``task`` to name the classes, each name or number in any mask is a class."""
     files = defaultdict(list)
     for file in find_volumes(folder):
         ending = next((end for end in SUFFIXES.values() if file.name.endswith(end)), None)
@@ -65,7 +76,7 @@ def evaluate(
             faults.append(str(error))
         progress("Scoring", done, len(cases))
     raise_faults(faults)
-    labels = task.classes if task else sorted({label for _, label in scores}, key=int) or ["1"]
+    labels = task.classes if task else sorted({label for _, label in scores}, key=_order) or ["1"]
     people = {case.patient: case.site for case in cases}
     blanks = (Score(site, patient, label) for patient, site in people.items() for label in labels)
     return [scores.get((blank.patient, blank.label), blank) for blank in blanks]
@@ -74,6 +85,10 @@ def evaluate(
 def mean_of(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
+
+
+def _order(label: str) -> tuple[int, str]:
+    return int(label) if label.isdecimal() else 0, label
 
 
 def _prediction(case: Case, folder: Path, files: dict[str, list[Path]]) -> Path:
@@ -112,11 +127,11 @@ def _add_scan(
         grid = read_volume(scan if scan.exists() else prediction)[1]
     if task:
         drawn, truth = (task.read_mask(path, grid) for path in paths)
-        classes = list(zip(task.classes, *masks_to_score(drawn, truth, task), strict=True))
+        classes: Iterable[_Pair] = zip(
+            task.classes, *masks_to_score(drawn, truth, task), strict=True
+        )
     else:
-        drawn, truth = (read_255_as_1(read_numbers(path, grid)) for path in paths)
-        numbers = np.union1d(drawn[drawn > 0], truth[truth > 0])
-        classes = [(str(number), drawn == number, truth == number) for number in numbers]
+        classes = _pairs(paths, grid, {plain_name(label): label for _, label in scores})
     for label, predicted, true in classes:
         score = scores.setdefault((case.patient, label), Score(case.site, case.patient, label))
         score.add(predicted, true)
@@ -129,6 +144,39 @@ def _add_scan(
             diagonal = float(np.linalg.norm(np.multiply(grid.ras_shape, grid.ras_spacing)))
             score.distances.append((diagonal, diagonal))
             score.one_sided += 1
+
+
+def _pairs(paths: Sequence[Path], grid: Grid, spellings: dict[str, str]) -> Iterator[_Pair]:
+    """Match two masks' segments by name, or by number if one of them has no names."""
+    files = {path: named for path in paths if (named := read_named_segments(path))}
+    if files.keys() != set(paths):
+        for path, named in files.items():
+            numbered = {each.number: each.name for each in named.segments}
+            if numbered.keys() - {1}:
+                key = ", ".join(f"{number} for '{name}'" for number, name in numbered.items())
+                log_warnings([f"{path}: it is compared by number: {key}. --model matches by name."])
+        drawn, truth = (read_255_as_1(read_numbers(path, grid)) for path in paths)
+        for number in np.union1d(drawn[drawn > 0], truth[truth > 0]):
+            yield str(number), drawn == number, truth == number
+        return
+    voxels: dict[str, list[tuple[int, Array]]] = defaultdict(list)
+    for side, path in enumerate(paths):
+        with naming(path):
+            found, notes = voxels_by_name(files[path], grid)
+        log_warnings([f"{path}: {note}" for note in notes])
+        for name, own in found.items():
+            voxels[spellings.setdefault(plain_name(name), name)].append((side, own))
+    known = [
+        {plain_name(each.name or str(each.number)) for each in files[p].segments} for p in paths
+    ]
+    for path, own_names in zip(paths, known, strict=True):
+        if lacking := [name for name in voxels if plain_name(name) not in own_names]:
+            log_warnings([f"{path}: no segment is named {listed(lacking)}, so that scores 0."])
+    for name, parts in voxels.items():
+        masks = np.zeros((2, *grid.shape), bool)
+        for side, own in parts:
+            masks[side].flat[own] = True
+        yield name, masks[0], masks[1]
 
 
 def _surface_distances(first: Array, second: Array, grid: Grid) -> tuple[float, float]:

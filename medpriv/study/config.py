@@ -1,10 +1,11 @@
 """Every setting of a study. docs/config.md describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
+from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
@@ -41,7 +42,14 @@ from medpriv.volumes.dataset_json import read_dataset_json
 from medpriv.volumes.identities import are_published
 from medpriv.volumes.manifest import Manifest
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
-from medpriv.volumes.scans import LabelMap, Number, Numbers, Spacing, Task
+from medpriv.volumes.scans import LabelMap, Number, Spacing, Task
+from medpriv.volumes.segments import plain_name
+
+#: What stands for a structure in a mask file: its number, or its segment's name.
+_Mark = Annotated[
+    Number | Annotated[str, Field(strict=True, min_length=1)], Field(union_mode="left_to_right")
+]
+_Marks = _Mark | Annotated[tuple[_Mark, ...], Field(min_length=1)]
 
 
 class DataConfig(Identities):
@@ -49,14 +57,14 @@ class DataConfig(Identities):
 
     cases: Location | None = None
     phantoms: PhantomSpec | None = None
-    #: Names for the labels 1, 2, 3, or the numbers in mask files by name.
-    classes: Names | dict[str, Number | Numbers] = ("lesion",)
+    #: Names for the labels 1, 2, 3, or each class's numbers and names in mask files.
+    classes: Names | dict[str, _Marks] = ("lesion",)
     channels: Names = ()
     spacing: Spacing = (None, None, None)
     #: By default, only if they are phantoms or from a known public cohort.
     test_is_public: bool | None = None
     #: Instead of ``classes``: the numbers of regions that may overlap, or a dataset.json.
-    regions: dict[str, Number | Numbers] | None = None
+    regions: dict[str, _Marks] | None = None
     #: The number in mask files for voxels that were not annotated.
     ignore: Number | None = Field(None, gt=0)
     public_masks_are_usable: bool = False
@@ -81,6 +89,9 @@ class DataConfig(Identities):
                 "classes gives a number to two classes, or 0 to one that is not background. For "
                 "classes that overlap, use data.regions"
             )
+        names = [name for own in task.segment_names for name in set(map(plain_name, own))]
+        if task.synonyms and not self.regions and len(set(names)) < len(names):
+            raise ValueError("classes gives one name to two classes")
         if self.ignore in numbers:
             raise ValueError("ignore must be a number that no class or region has")
         if self.regions and self.classes != DataConfig.model_fields["classes"].default:
@@ -95,10 +106,25 @@ class DataConfig(Identities):
         }
         if not isinstance(named := self.regions or self.classes, dict):
             return Task(classes=named, **common)
-        groups = {name: (n,) if isinstance(n, int) else n for name, n in named.items()}
-        background = tuple(dict.fromkeys([0, *groups.pop("background", ())]))
-        labels, regions = _split_regions(groups) if self.regions else (groups.values(), ())
-        return Task(classes=tuple(groups), labels=(background, *labels), regions=regions, **common)
+        marks = {name: own if isinstance(own, tuple) else (own,) for name, own in named.items()}
+        marks = {"background": (), **marks}
+        synonyms = [[mark for mark in own if isinstance(mark, str)] for own in marks.values()]
+        groups = {name: [m for m in own if isinstance(m, int)] for name, own in marks.items()}
+        background = tuple(dict.fromkeys([0, *groups.pop("background")]))
+        taken = {self.ignore, *background}.union(*groups.values())
+        free = (number for number in count(1) if number not in taken)
+        regions: LabelMap = ()
+        if not self.regions:
+            labels: LabelMap = [own or [next(free)] for own in groups.values()]
+        elif all(groups.values()):
+            labels, regions = _split_regions(groups)
+        elif any(groups.values()):
+            raise ValueError("regions must give numbers for every region, or for none")
+        else:
+            parts, regions = _split_regions({name: marks[name] for name in groups})
+            labels = [[next(free)] for _ in parts]
+        common |= {"synonyms": synonyms if any(synonyms) else (), "regions": regions}
+        return Task(classes=tuple(groups), labels=(background, *labels), **common)
 
     def manifest_path(self, folder: Path) -> Path:
         """Return ``cases``, or else write the phantoms below ``folder``."""
@@ -133,12 +159,12 @@ class DataConfig(Identities):
         return survey_cases(manifest.cases, channels or None, self.task(("any",)), progress, self)
 
 
-def _split_regions(regions: dict[str, Numbers]) -> tuple[LabelMap, LabelMap]:
-    """Give one label to the numbers that lie in the same regions. Return those, and each region's.
+def _split_regions(regions: Mapping[str, Sequence[Any]]) -> tuple[list[list[Any]], LabelMap]:
+    """Give one label to the marks that lie in the same regions. Return those, and each region's.
 
     The outermost labels come first.
     """
-    numbers: dict[tuple[str, ...], list[int]] = {}
+    numbers: dict[tuple[str, ...], list[Any]] = {}
     for number in sorted({number for own in regions.values() for number in own}):
         inside = tuple(name for name, own in regions.items() if number in own)
         numbers.setdefault(inside, []).append(number)

@@ -9,7 +9,8 @@ from typing import Any
 
 # fmt: off
 FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
-    "Task": {"spacing": [None, None, None], "labels": [], "regions": [], "ignore": None},
+    "Task": {"spacing": [None, None, None], "labels": [], "regions": [], "ignore": None,
+             "synonyms": []},
     "NetworkSpec": {"patch": [96, 96], "channels": [16, 32, 64, 128], "residual_units": 1,
                     "norm": "instance", "kind": "unet", "blocks": []},
     "AugmentSpec": {"rotate": 0.0, "scale": 0.0, "shift": 0.0, "gamma": 0.0, "noise": 0.0,

@@ -167,8 +167,7 @@ def _inspect_mask(finding: Finding, path: Path, task: Task | None) -> None:
     grid, labels = finding.grid, task.label_map if task else ()
     if read_named_segments(path):
         if grid:  # Segments can be judged only on their scan.
-            read = task.read_mask_quietly if task else scans.read_segments
-            numbers, warnings = read(path, grid) or (np.zeros(1), [])
+            numbers, warnings = scans.read_segments(path, grid, task) or (np.zeros(1), [])
             finding.labels = np.unique(numbers[numbers > 0]).tolist()
             finding.classes = _classes_in(numbers, task) if task else []
             finding.warnings += warnings

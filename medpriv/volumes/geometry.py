@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from nibabel import orientations
-from nibabel.affines import apply_affine, voxel_sizes
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from numpy.typing import NDArray
 
 from medpriv.support.errors import MedprivError
@@ -37,6 +37,8 @@ class Grid:
     notes: tuple[str, ...] = ()
     #: The grids of the scan's other files. A mask may have been drawn on any of them.
     others: tuple["Grid", ...] = ()
+    #: The SOPInstanceUIDs of a DICOM scan, which tell a series' phases apart.
+    images: frozenset[str] = frozenset()
 
     @property
     def ras_shape(self) -> tuple[int, ...]:
@@ -117,17 +119,31 @@ def align(data: Array, source: Grid, target: Grid, *, pad: bool = False) -> Arra
     return np.pad(data, [*margins, *[(0, 0)] * (data.ndim - 3)]) if margins.any() else data
 
 
-def locate(indices: Array, affine: Array, target: Grid) -> Array:
-    """Return the flat indices in ``target`` of the (n, 3) voxels that ``affine`` places."""
-    change = np.linalg.inv(target.affine) @ affine
-    exact = apply_affine(change, indices)
-    nearest = np.rint(exact).astype(np.intp)
-    same_size = np.allclose(voxel_sizes(change)[:2], 1, atol=0.01)
-    if len(indices) and (not same_size or np.abs(exact - nearest).max() > 0.25):
-        raise MedprivError("its voxel size, tilt or position differs from the image's")
-    if (nearest < 0).any() or (nearest >= target.shape).any():
+def sample(inside: Array, affine: Array, target: Grid) -> Array:
+    """Mark the voxels of ``target`` whose centres lie in the mask that ``affine`` places."""
+    change, found = np.linalg.inv(target.affine) @ affine, np.zeros(target.shape, bool)
+    if not inside.any():
+        return found
+    rows = np.nonzero(inside.any(2))  # The ends of each row show how far the mask reaches.
+    ends = inside.argmax(2), inside.shape[2] - 1 - inside[..., ::-1].argmax(2)
+    centres = apply_affine(change, np.hstack([[*rows, end[rows]] for end in ends]).T)
+    low, high, half = centres.min(0), centres.max(0), np.abs(change[:3, :3]).sum(1) / 2
+    beyond = np.maximum(-low, high + 1 - target.shape) - 0.5
+    if (beyond > 0.9 * np.maximum(half, 0.5)).any():
         raise MedprivError("it marks voxels outside the image")
-    return np.asarray(np.ravel_multi_index(tuple(nearest.T), target.shape))
+    start, stop = np.floor([low - half, high + half + 1.01]).clip(0, target.shape).astype(int)
+    box = Grid(tuple(stop - start), target.affine @ from_matvec(np.eye(3), start))
+    # Nudged, so that a header's last digit does not decide for a centre on a voxel's border.
+    own = Grid(inside.shape, affine @ from_matvec(np.eye(3), np.full(3, -0.002)))
+    found[tuple(map(slice, start, stop))] = resample(inside.view(np.uint8), own, box, order=0)
+    return found
+
+
+def shares_voxels(affine: Array, target: Grid) -> bool:
+    """Tell whether ``affine`` places its voxels on those of ``target``, in any order of axes."""
+    change = np.linalg.inv(target.affine) @ affine
+    is_whole = np.allclose(change, np.rint(change), atol=0.05)
+    return is_whole and np.allclose(voxel_sizes(change), 1, atol=0.01)
 
 
 def on_first_fit(place: Callable[[Grid], Array], grids: Sequence[Grid], target: Grid) -> Array:

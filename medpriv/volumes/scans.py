@@ -17,7 +17,7 @@ from medpriv.support.spec import Millimetres, Spec
 from medpriv.volumes.formats import Source, is_dicom_mask, naming, read_named_segments, read_volume
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import MAX_VALUES, Array, Grid, align, on_first_fit, resample
-from medpriv.volumes.segments import OVERLAP_NOTE, paint
+from medpriv.volumes.segments import paint
 
 HIGHEST_VALUE = 2**16 - 1
 #: The label of a voxel that was not annotated.
@@ -45,12 +45,16 @@ class Task(Spec):
     regions: tuple[Numbers, ...] = ()
     #: The number in mask files for voxels that were not annotated.
     ignore: Number | None = None
+    #: Other names that segments have in mask files: the background's, and then each class's.
+    synonyms: tuple[tuple[str, ...], ...] = ()
 
     @model_validator(mode="after")
     def _regions_fit_labels(self) -> Self:
         used = {label for region in self.members for label in region}
         if len(self.members) != len(self.classes) or used != set(range(1, len(self.label_map))):
             raise ValueError("the classes, regions and labels do not agree")
+        if len(self.synonyms) not in (0, len(self.classes) + 1):
+            raise ValueError("the classes and their synonyms do not agree")
         return self
 
     @property
@@ -85,6 +89,13 @@ class Task(Spec):
     def label_map(self) -> LabelMap:
         return self.labels or [(number,) for number in range(len(self.classes) + 1)]
 
+    @property
+    def segment_names(self) -> list[tuple[str, ...]]:
+        """Every name of the background, and of each class."""
+        own = ("background", *self.classes)
+        others = self.synonyms or [()] * len(own)
+        return [(name, *more) for name, more in zip(own, others, strict=True)]
+
     def is_like(self, other: "Task") -> bool:
         """Tell whether both take the same channels and draw the same classes."""
         same_labels = list(map(tuple, self.label_map)) == list(map(tuple, other.label_map))
@@ -94,24 +105,14 @@ class Task(Spec):
     def read_mask(self, path: Path, grid: Grid) -> Array:
         """Return uint8 classes on the image's grid."""
         classes, warnings = self.read_mask_quietly(path, grid)
-        _log(warnings)
+        log_warnings(warnings)
         return classes
 
     def read_mask_quietly(self, path: Path, grid: Grid) -> tuple[Array, list[str]]:
         """Return the classes, and the warnings that ``read_mask`` would show."""
-        if named := read_segments(path, grid, self.classes):
-            return self._regions_from(path, *named) if self.regions else named
+        if named := read_segments(path, grid, self):
+            return named
         return to_classes(path, read_numbers(path, grid), self.label_map, self.ignore), []
-
-    def _regions_from(
-        self, path: Path, smallest: Array, notes: list[str]
-    ) -> tuple[Array, list[str]]:
-        """Turn the number of each voxel's smallest segment into that region's outermost label."""
-        sets = [set(own) for own in self.regions]
-        if any(a & b and not (a <= b or b <= a) for a in sets for b in sets):
-            raise MedprivError(f"{path}: named segments can stand only for regions that nest.")
-        labels = np.array([0, *map(min, sets)], np.uint8)[smallest]
-        return labels, [note for note in notes if not note.endswith(OVERLAP_NOTE)]
 
     def write_mask(self, path: Path, classes: Array, grid: Grid) -> None:
         write_nifti(path, self.to_numbers(classes), grid)
@@ -162,7 +163,7 @@ def blank_channels(values: Array, paths: Sequence[Source]) -> list[str]:
 def read_numbers(path: Path, grid: Grid | None, *, pad: bool = True) -> Array:
     """Return a mask's whole numbers on ``grid``. With ``pad``, the file may cover only a box."""
     if grid and (named := read_segments(path, grid)):
-        _log(named[1])
+        log_warnings(named[1])
         return named[0]
     values, own = read_volume(path)
     if values.shape[3] > 1:
@@ -185,13 +186,14 @@ def read_numbers(path: Path, grid: Grid | None, *, pad: bool = True) -> Array:
 
 
 def read_segments(
-    path: Path, grid: Grid, classes: Sequence[str] = ()
+    path: Path, grid: Grid, task: Task | None = None
 ) -> tuple[Array, list[str]] | None:
     """Return a mask with named segments, and warnings; or ``None`` for any other mask."""
     if not (outlines := read_named_segments(path)):
         return None
     with naming(path):
-        labels, notes = paint(outlines, grid, classes)
+        classes = (task.segment_names, task.members) if task else ((), ())
+        labels, notes = paint(outlines, grid, *classes)
     return labels, [f"{path}: {note}" for note in notes]
 
 
@@ -290,6 +292,6 @@ def _misfit(error: MedprivError, own: Grid, image: Grid) -> str:
     return f"{error}. Resample it onto the image's grid"
 
 
-def _log(warnings: Sequence[str]) -> None:
+def log_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings:
         logging.getLogger("medpriv").warning("Warning: %s", warning)

@@ -1,5 +1,6 @@
 """What medpriv writes as SEG and RTSTRUCT is read back by libraries that share no code with it."""
 
+import json
 import subprocess
 from importlib import resources
 
@@ -18,6 +19,7 @@ from medpriv.volumes.dicom_masks.contours import polygons
 from medpriv.volumes.dicom_masks.drawing import Drawing
 from medpriv.volumes.dicom_masks.source import SourceSeries
 from medpriv.volumes.formats import read_named_segments
+from medpriv.volumes.segments import voxels_by_name
 from tests.volumes.dicom_support import AXIAL, OBLIQUE, item, save, write_series
 
 HASH = "0123456789abcdef" * 4
@@ -58,6 +60,22 @@ def test_dcmqi_reads_a_seg_as_exactly_the_mask(affine, tmp_path):
         read = nib.load(tmp_path / f"{number}.nii.gz")
         assert np.array_equal(read.get_fdata() > 0, labels == number)
         assert np.allclose(read.affine, affine, atol=1e-3)
+    described = json.loads((tmp_path / "meta.json").read_bytes())["segmentAttributes"]
+    assert [each["SegmentLabel"] for (each,) in described] == list(CLASSES)
+
+
+@WRITERS
+@pytest.mark.parametrize(
+    ("character_set", "text"),
+    [("ISO_IR 100", "Müller"), ("ISO_IR 144", "Псевдоним"), (["", "ISO 2022 IR 87"], "匿名")],
+)
+def test_copied_text_reads_the_same(writer, character_set, text, tmp_path):
+    method = [item(CodeValue="1", CodingSchemeDesignator="99LOCAL", CodeMeaning=text)]
+    tags = {"PatientName": text, "DeidentificationMethodCodeSequence": method}
+    labels = np.ones((3, 3, 2), np.uint8)
+    write_series(tmp_path / "scan", labels, SpecificCharacterSet=character_set, **tags)
+    dataset = pydicom.dcmread(write(writer, tmp_path / "scan", labels))
+    assert dataset.PatientName == dataset.DeidentificationMethodCodeSequence[0].CodeMeaning == text
 
 
 @pytest.mark.parametrize("affine", [AXIAL, OBLIQUE, SAGITTAL], ids=["axial", "oblique", "sagittal"])
@@ -174,8 +192,7 @@ def test_nested_regions_are_written_whole_and_read_back(writer, tmp_path, caplog
     writer.write(
         path := tmp_path / "mask.dcm", Drawing(labels, task.classes, "0" * 64, task.regions), source
     )
-    sizes = {
-        each.name: len(each.voxels(source.grid)) for each in read_named_segments(path).segments
-    }
+    voxels = voxels_by_name(read_named_segments(path), source.grid)[0]
+    sizes = {name: len(own) for name, own in voxels.items()}
     assert sizes == {"core": 64, "whole": 100, "rim": 36}
     assert np.array_equal(task.read_mask(path, source.grid), labels) and not caplog.text

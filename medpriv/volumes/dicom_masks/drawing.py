@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
 
 from medpriv.support.files import write_atomically
 from medpriv.volumes.geometry import Array
@@ -55,10 +56,11 @@ def colour(number: int) -> list[int]:
     return [round(255 * part) for part in colorsys.hsv_to_rgb((number - 1) * 0.382 % 1, 0.8, 1)]
 
 
-def save(path: Path, dataset: Dataset) -> None:
-    texts = (str(e.value) for e in dataset.iterall() if e.VR in ("PN", "LO", "SH", "ST", "LT"))
-    # Older planning systems know Latin-1 but not UTF-8.
-    is_latin = all(ord(letter) < 256 for text in texts for letter in text)
+def save(path: Path, dataset: Dataset, *, prefer_latin: bool = False) -> None:
+    """Write text as UTF-8, or with ``prefer_latin`` as Latin-1 where that has every letter."""
+    # This also decodes what was copied from the series, while its character set is still known.
+    texts = [str(each.value) for each in dataset.iterall() if each.VR in CUSTOMIZABLE_CHARSET_VR]
+    is_latin = prefer_latin and all(ord(letter) < 256 for text in texts for letter in text)
     dataset.SpecificCharacterSet = "ISO_IR 100" if is_latin else "ISO_IR 192"
     content = io.BytesIO()
     dataset.save_as(content, enforce_file_format=True)

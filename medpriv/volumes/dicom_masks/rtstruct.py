@@ -51,7 +51,7 @@ def write(path: Path, drawing: Drawing, source: SourceSeries) -> None:
     dataset.file_meta = FileMetaDataset()
     # The explicit encoding has no room for a contour of more than 64 kB.
     dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
-    save(path, dataset)
+    save(path, dataset, prefer_latin=True)  # Older planning systems do not know UTF-8.
 
 
 def _referenced_frame(source: SourceSeries) -> Dataset:

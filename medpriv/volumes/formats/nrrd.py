@@ -4,7 +4,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,8 +12,8 @@ import numpy as np
 from nibabel.affines import from_matvec
 
 from medpriv.support.errors import MedprivError
-from medpriv.volumes.formats.named_segments import NamedSegments, Segment
-from medpriv.volumes.geometry import Array, Grid, checked_shape, finite, locate, require_plausible
+from medpriv.volumes.formats.named_segments import NamedSegments, Piece, Segment
+from medpriv.volumes.geometry import Array, Grid, checked_shape, finite, require_plausible
 
 _SIGNS = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}
 _MM_PER_UNIT = {"": 1, "mm": 1, "cm": 10, "m": 1000, "um": 0.001}
@@ -51,8 +50,7 @@ def read_named_segments(path: Path) -> NamedSegments | None:
     segments, listed = [], 0
     for key, layer, label, number in zip(keys, layers, labels, numbers, strict=True):
         indices = np.argwhere(values[..., layer] == label if label else values[..., layer])
-        voxels = partial(locate, indices, grid.affine)
-        segments.append(Segment(header[f"{key}Name"], number, not len(indices), voxels))
+        segments.append(Segment(header[f"{key}Name"], number, [Piece(indices, grid.affine)]))
         listed += len(indices)
     if listed < np.count_nonzero(values):
         raise MedprivError("it holds a label for which its header names no segment")

@@ -1,5 +1,6 @@
 """Reading DICOM. A folder names its one series, and a file the whole series that it belongs to."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydicom import Dataset
@@ -21,7 +22,7 @@ def read(path: Path) -> tuple[Array, Grid]:
             reader = seg if series.modality == "SEG" else rtstruct
             return reader.read(open_dataset(series.path, pixels=True))
         stack = Stack.of(series.files)
-        return stack.values(), stack.grid
+        return stack.values(), replace(stack.grid, images=series.instances)
 
 
 def read_named_segments(path: Path) -> NamedSegments | None:
@@ -29,8 +30,7 @@ def read_named_segments(path: Path) -> NamedSegments | None:
         return None
     reader = seg if series.modality == "SEG" else rtstruct
     with parsing():
-        segments, notes = reader.read_segments(open_dataset(series.path, pixels=True))
-    return NamedSegments(segments, series.frame_of_reference, series.referenced_series, notes)
+        return NamedSegments(*reader.read_segments(open_dataset(series.path, pixels=True)))
 
 
 def read_headers(path: Path) -> list[Dataset]:
