@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,10 +10,11 @@ import numpy as np
 
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import identity
-from medpriv.volumes.formats import read_volume
+from medpriv.volumes.formats import read_named_segments, read_volume
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.manifest import raise_faults
-from medpriv.volumes.scans import HIGHEST_VALUE, read_255_as_1, read_numbers
+from medpriv.volumes.scans import HIGHEST_VALUE, Task, read_255_as_1, read_numbers, read_segments
+from medpriv.volumes.segments import plain_name
 from medpriv.volumes.table import read_table
 
 _COLUMNS = ("case", "rater", "mask")
@@ -27,11 +28,15 @@ class RatedCase:
     masks: dict[str, Path] = field(default_factory=dict)
     #: The rater whose mask was corrected, and the corrected mask.
     correction: tuple[str, Path] | None = None
+    #: Set if named segments must be matched by name, because the files number them differently.
+    task: Task | None = None
 
     def read(self, path: Path) -> Array:
         """Return a mask's numbers on the case's grid."""
         grid = self.grid
         try:
+            if self.task and (named := read_segments(path, grid, self.task)):
+                return named[0]
             return read_255_as_1(read_numbers(path, grid))
         except MedprivError as error:
             cause = str(error).replace("the image", "the largest mask")
@@ -125,7 +130,20 @@ def read_raters(path: Path, corrections: Path | None = None) -> list[RatedCase]:
     if len({name.casefold() for name in cases}) < len(cases):
         faults.append(f"{path}: some case names differ only in letter case. Spell them alike.")
     raise_faults(faults)
-    return list(cases.values())
+    paths = [path for case in cases.values() for path in case.masks.values()]
+    task = _by_name([*paths, *(row[3] for row in corrected)])
+    return [replace(case, task=task) for case in cases.values()]
+
+
+def _by_name(paths: Sequence[Path]) -> Task | None:
+    """Return classes in the order of the first file's segments, if any name has two numbers."""
+    numbers: dict[str, set[int]] = {}
+    for named in filter(None, map(read_named_segments, paths)):
+        for segment in named.segments:
+            numbers.setdefault(plain_name(segment.name), set()).add(segment.number)
+    if all(len(own) == 1 for own in numbers.values()):
+        return None
+    return Task(channels=("any",), classes=tuple(numbers))
 
 
 def _rows(path: Path) -> list[tuple[str, str, str, Path, Path | None]]:

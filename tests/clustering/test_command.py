@@ -1,7 +1,9 @@
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 
+from medpriv.clustering.raters import read_raters
 from tests.clustering.support import dice, masks
 from tests.helpers import medpriv, read_csv, write_rows
 
@@ -96,3 +98,18 @@ def test_a_users_table_is_not_overwritten(raters):
 def test_an_absurd_number_of_styles_is_refused(raters, capsys):
     assert medpriv("cluster", raters, "--styles", 10**15, "--output", "a") == 2
     assert "styles" in capsys.readouterr().err
+
+
+def test_named_segments_are_matched_by_name_whatever_their_numbers(tmp_path):
+    truth = np.zeros((8, 8, 4), np.uint8)
+    truth[1:4], truth[5:7] = 1, 2
+    for rater, (core, edema) in {"a": (1, 2), "b": (2, 1)}.items():
+        header = {"space": "RAS", "space directions": np.eye(3), "space origin": np.zeros(3)}
+        for at, (name, number) in enumerate({"core": core, "edema": edema}.items()):
+            header |= {f"Segment{at}_Name": name, f"Segment{at}_LabelValue": str(number)}
+            header[f"Segment{at}_Layer"] = "0"
+        values = np.array([0, core, edema], np.uint8)[truth]
+        nrrd.write(str(tmp_path / f"{rater}.seg.nrrd"), values, header)
+    (tmp_path / "masks.csv").write_text("case,rater,mask\n1,a,a.seg.nrrd\n1,b,b.seg.nrrd\n")
+    (case,) = read_raters(tmp_path / "masks.csv")
+    assert all(np.array_equal(case.read(path), truth) for path in case.masks.values())
