@@ -66,7 +66,7 @@ def _pieces_on(segment: Segment, scan: Grid, notes: list[str]) -> Sequence[Piece
 
 def _require_one_phase(segments: Sequence[Segment], pieces: Sequence[Sequence[Piece]]) -> None:
     """Refuse a structure that is outlined in one plane on two images of a series."""
-    marked = defaultdict(list)
+    marked: dict[tuple[str, frozenset[str]], list[Piece]] = defaultdict(list)
     for segment, own in zip(segments, pieces, strict=True):
         marked[segment.name, segment.series] += [p for p in own if p.images and len(p.points)]
     for (name, _), own in marked.items():

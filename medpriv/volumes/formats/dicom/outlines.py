@@ -64,7 +64,7 @@ def slice_distance(heights: Array, stated: float = np.inf) -> float | None:
         # Slices may overlap by half. Thinner ones than that would fit any heights at all.
         if parts > 1 and step < (0.95 if found else 0.45) * stated:
             break
-        slack = 0.02 if parts > 1 and step < 0.95 * stated else 0.2
+        slack = 0.02 if parts > 1 and step < 0.95 * stated else 0.1
         if np.abs((planes[1:] - planes[0]) / step - places).max() <= slack:
             found = step
     return found
