@@ -31,7 +31,7 @@ from shared import dice_in, hashed, kept, kept_teachers, throwaway
 from medpriv import run_study
 from medpriv.features.backbone import SIZE, Backbone
 from medpriv.features.tokens import Reader
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.privacy.randomness import Randomness
 from medpriv.rounds.halves import NoisySum
 from medpriv.study.config_file import STOCK, load_config

@@ -25,7 +25,8 @@ from monai.inferers import SliceInferer, SlidingWindowInferer
 
 from medpriv.labelling.inputs import find_scans
 from medpriv.labelling.labeller import Labeller
-from medpriv.models.model import Model, ModelSpec, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network
 from medpriv.models.settings import NetworkSpec
 from medpriv.volumes.phantoms import smooth_noise

@@ -27,7 +27,8 @@ from medpriv.features.backbone import load_backbone
 from medpriv.features.tokens import Reader
 from medpriv.models.drawing import Drawing, some_tokens
 from medpriv.models.known import Known, worth_knowing
-from medpriv.models.model import HeadModel, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import HeadModel
 from medpriv.models.review import Review, review
 from medpriv.study.config_file import STOCK, load_config
 from medpriv.volumes.manifest import read_manifest

@@ -58,9 +58,9 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
     Raises:
         MedprivError: If the folder holds no model, or a damaged one.
     """
-    from medpriv.models import model
+    from medpriv.models import loading
     from medpriv.support.devices import pick_device
 
-    loaded = model.load_model(Path(folder))
+    loaded = loading.load_model(Path(folder))
     loaded.to(pick_device())
     return loaded

@@ -8,7 +8,8 @@ from pydantic import create_model
 
 from medpriv.dpsgd.settings import Settings
 from medpriv.methods.pate.codecs.settings import PcaSettings
-from medpriv.models.model import ModelSpec, load_spec
+from medpriv.models.loading import load_spec
+from medpriv.models.model import ModelSpec
 from medpriv.privacy.provenance import Inherited
 from medpriv.protocol.wire import unpack
 from medpriv.rounds.messages import Question

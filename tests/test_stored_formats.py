@@ -17,7 +17,7 @@ from medpriv.methods.pate import labels
 from medpriv.methods.pate.codecs.catalogue import load_codec
 from medpriv.methods.pate.evidence import Verdict
 from medpriv.methods.pate.teachers import Teacher
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.models.networks.head import directions_of
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.secure_sum import open_sum

@@ -28,8 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from medpriv.labelling.evaluation import evaluate, mean_of
+    from medpriv.models.loading import load_spec
     from medpriv.models.metrics import class_score
-    from medpriv.models.model import load_spec
     from medpriv.volumes.manifest import read_manifest
     from medpriv.volumes.table import write_table
 

@@ -47,7 +47,8 @@ def run(options: Namespace) -> None:
     from medpriv.labelling.labeller import Labeller
     from medpriv.labelling.page import PAGE
     from medpriv.labelling.records import TABLE
-    from medpriv.models.model import AveragedModel, provenance_of
+    from medpriv.models.loading import provenance_of
+    from medpriv.models.model import AveragedModel
     from medpriv.privacy.register import standing_register
     from medpriv.volumes.sequences import canonical
 

@@ -61,7 +61,8 @@ def run(options: Namespace) -> int:
         output.parent.mkdir(parents=True, exist_ok=True)
         if sys.stdin.isatty() and not (options.yes or is_agreed or _agreed()):
             return 1
-        writer = str(config.folder.resolve())  # Other sites may be writing here too.
+        # Other sites may be writing here too.
+        writer = f"{config.name} {config.folder.resolve()}"
         with progress_bars() as service.progress:
             write_atomically(output, service.answer(question, run), mode=0o600, writer=writer)
     size = output.stat().st_size

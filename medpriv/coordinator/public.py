@@ -88,7 +88,8 @@ class PublicStudy:
     @cached_property
     def backbone_sha256(self) -> str | None:
         """The hash of the backbone, if the study trains a head on one."""
-        if not (named := self.recipe.model.backbone) or self.recipe.method.split != "train":
+        named, is_later_vote = self.recipe.model.backbone, self.study_origins is not None
+        if not named or is_later_vote or self.recipe.method.split != "train":
             return None
         backbone = load_backbone(named.name)
         return backbone.earlier_sha256 if self.keeps_earlier_hash else backbone.sha256

@@ -11,7 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from medpriv.models.model import ModelSpec, load_spec, provenance_of
+from medpriv.models.loading import load_spec, provenance_of
+from medpriv.models.model import ModelSpec
 from medpriv.models.settings import NetworkSpec
 from medpriv.privacy.provenance import Origin, Provenance, distinct, weight_marks
 from medpriv.privacy.register import Register

@@ -9,7 +9,8 @@ from typing import Any
 from medpriv import __version__
 from medpriv.export.bundle import write_bundle
 from medpriv.export.onnx_file import require_onnx, write_onnx, write_runner
-from medpriv.models.model import FORMAT, ModelSpec, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import FORMAT, ModelSpec
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import (
     exclusive_folder,

@@ -7,7 +7,8 @@ import torch
 
 from medpriv.labelling.inputs import find_scans
 from medpriv.labelling.labeller import TABLE, Labeller
-from medpriv.models.model import HeadModel, Model, Segmenter, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import HeadModel, Model, Segmenter
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import printable
 

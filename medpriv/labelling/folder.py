@@ -106,6 +106,12 @@ class Folder:
 @contextmanager
 def claimed(folder: Path, model: str, *, overwrite: bool) -> Iterator[Folder]:
     """Hold a folder for the model with this hash."""
+    places = folder.resolve(), *folder.resolve().parents
+    if any(each.name == "release" and (each / "privacy.json").exists() for each in places):
+        raise MedprivError(
+            f"{folder} lies in a release, which is shared, and masks are as private as their "
+            "scans. Use another --output."
+        )
     with _locked(folder, model):
         earlier = _model_of(folder)
         is_foreign = _holds_another(folder, model)

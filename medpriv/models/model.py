@@ -5,17 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import nibabel as nib
 import numpy as np
 import torch
 from nibabel.spatialimages import SpatialImage
-from pydantic import Field, TypeAdapter, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 
-from medpriv.features.backbone import load_backbone
 from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
 from medpriv.models.cascade import redrawing
@@ -30,11 +27,11 @@ from medpriv.models.outlines import lesion_maps
 from medpriv.models.review import Review, review
 from medpriv.models.settings import CascadeSpec, NetworkSpec, OutlineSpec
 from medpriv.models.snapping import snap_to_scan
-from medpriv.models.weights import load_weights, save_weights, tensors_sha256
+from medpriv.models.weights import save_weights, tensors_sha256
 from medpriv.privacy.provenance import Provenance
 from medpriv.support.errors import MedprivError
-from medpriv.support.files import file_sha256, read_json, write_atomically, write_json
-from medpriv.support.spec import Scale, Spec, digest, explain
+from medpriv.support.files import write_atomically, write_json
+from medpriv.support.spec import Spec, digest
 from medpriv.volumes.air import air_warnings
 from medpriv.volumes.formats import Source
 from medpriv.volumes.formats.nifti import ImageInMemory, to_image
@@ -49,7 +46,6 @@ WHITENING_FILE = "whitening.safetensors"
 Spacing = tuple[float, ...]
 _MILLIMETRE = (1.0, 1.0, 1.0)
 Scan = str | PathLike[str] | SpatialImage
-_MEMBERS = TypeAdapter(dict[Annotated[str, Field(pattern=r"^[\w%~-]+$")], Scale])
 
 
 class ModelSpec(Spec):
@@ -354,63 +350,3 @@ def new_network(spec: ModelSpec, features: Features | None = None) -> torch.nn.M
 def scan_warnings(values: Array, grid: Grid, sources: Sequence[Source]) -> list[str]:
     """Say how a scan was read, and what in it may mislead a model."""
     return [*grid.notes, *blank_channels(values, sources), *air_warnings(values, sources)]
-
-
-def read_model_json(path: Path) -> dict[str, Any]:
-    content = read_json(path, version=range(1, FORMAT + 1))
-    if not isinstance(content.setdefault("privacy", {}), dict):
-        raise MedprivError(f"{path}: the file is damaged (no valid privacy entry). Copy it again.")
-    return content
-
-
-def provenance_of(folder: Path) -> Provenance:
-    content = read_model_json(path := folder / "model.json")
-    if (own := content.get("made_by")) is None:
-        # An earlier release did not name its study, so the files' hashes stand for it.
-        hashes = list(map(file_sha256, sorted(folder.rglob("weights.safetensors"))))
-        own = {"study": digest(hashes)[:32]}
-    return Provenance.stated_in(content["privacy"] | own, path)
-
-
-def load_spec(folder: Path) -> tuple[ModelSpec, dict[str, float]]:
-    """Return what a model does and, if it is an average, its members' weights."""
-    if not (path := folder / "model.json").is_file():
-        raise MedprivError(f"{folder}: no model.json here. Name a run's release/model folder.")
-    content = read_model_json(path)
-    try:
-        spec = ModelSpec.stored({k: content[k] for k in ModelSpec.model_fields if k in content})
-        return spec, _MEMBERS.validate_python(content.get("members", {}))
-    except ValidationError as error:
-        raise MedprivError(
-            f"{path}: the file is damaged ({explain(error)}). Copy it again."
-        ) from error
-
-
-def load_model(folder: Path) -> Segmenter:
-    spec, members = load_spec(folder)
-    if members:
-        models = [load_model(folder / name) for name in members]
-        return AveragedModel(models, list(members.values()), list(members))
-    weights = folder / "weights.safetensors"
-    # Building the network that a damaged model.json describes could take all the memory.
-    if not weights.is_file() or weights.stat().st_size < spec.network.fewest_weights:
-        raise MedprivError(f"{weights}: the weights are missing, damaged or another network's.")
-    features, known = None, None
-    try:
-        if "knows_scans" in read_model_json(folder / "model.json"):
-            known = Known.from_bytes((folder / KNOWN_FILE).read_bytes(), len(spec.task.channels))
-        if spec.features:
-            if not (folder / "backbone").is_dir():  # It would be taken for a name to download.
-                raise MedprivError("its backbone is missing")
-            backbone = load_backbone(str(folder / "backbone"))
-            spec.features.require_channels(len(spec.task.channels))
-            features = Features.checked(spec.features, backbone, load_file(folder / WHITENING_FILE))
-        if known and not known.fits(features.reader if features else None):
-            raise MedprivError(f"its {KNOWN_FILE} is another model's")
-        network = new_network(spec, features)
-    except (OSError, SafetensorError, MedprivError) as error:
-        raise MedprivError(f"{folder}: {error}. Copy the whole model folder again.") from error
-    load_weights(network, weights)
-    model = HeadModel(spec, network, features) if features else Model(spec, network)
-    model.known = known
-    return model

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from medpriv.coordinator.method import Coordinator
 from medpriv.labelling.inputs import find_scans
-from medpriv.models.model import load_model, load_spec
+from medpriv.models.loading import load_model, load_spec
 from medpriv.models.settings import TrainingSpec
 from medpriv.privacy.provenance import Origin
 from medpriv.site.guards import Protected

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from medpriv.coordinator.method import Product
-from medpriv.models.model import load_model, provenance_of
+from medpriv.models.loading import load_model, provenance_of
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.ledger import POOLED, ledgers_in
 from medpriv.privacy.provenance import Provenance, weight_marks

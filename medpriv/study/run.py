@@ -10,7 +10,8 @@ from typing import Any
 from medpriv.coordinator.method import Product
 from medpriv.coordinator.public import PublicStudy
 from medpriv.coordinator.release import backbone_of, write_models, write_report
-from medpriv.models.model import Segmenter, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import Segmenter
 from medpriv.privacy.ledger import AGGREGATOR
 from medpriv.privacy.statement import Statement
 from medpriv.report.scores import NoisyScore, Score

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from medpriv.coordinator.public import PublicStudy
-from medpriv.models.model import provenance_of
+from medpriv.models.loading import provenance_of
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Exposure
 from medpriv.privacy.ledger import AGGREGATOR, EXPOSED, POOLED

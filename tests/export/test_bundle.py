@@ -8,7 +8,8 @@ import torch
 from monai.bundle import verify_net_in_out
 
 from medpriv.export.runner import network_of
-from medpriv.models.model import AveragedModel, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import AveragedModel
 from tests.export.conftest import STATEMENT, untrained
 from tests.helpers import medpriv
 

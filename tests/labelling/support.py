@@ -36,7 +36,7 @@ class Threshold(Model):
 def model(monkeypatch, in_own_folder):
     own = Threshold()
     monkeypatch.setattr("medpriv.cli.label.load_model", lambda _: own)
-    monkeypatch.setattr("medpriv.models.model.provenance_of", lambda _: Provenance(private=False))
+    monkeypatch.setattr("medpriv.models.loading.provenance_of", lambda _: Provenance(private=False))
     return own
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medpriv.models.model import HeadModel, ModelSpec, load_model, new_network
+from medpriv.models.loading import load_model
+from medpriv.models.model import HeadModel, ModelSpec, new_network
 
 #: A head on a tiny backbone, for two channels.
 PROBE = Path(__file__).parents[1] / "fixtures/format2/probe/model"

@@ -11,7 +11,8 @@ from scipy import ndimage
 
 from medpriv.models.drawing import Drawing
 from medpriv.models.known import KNOWN_FILE, Known
-from medpriv.models.model import AveragedModel, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import AveragedModel
 from medpriv.models.review import review
 from medpriv.support.errors import MedprivError
 from medpriv.volumes.preparing import normalise

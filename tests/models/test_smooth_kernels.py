@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.models.smooth_kernels import smooth_kernels
 from tests.helpers import UNSAMPLED, read_statement, train
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from scipy import ndimage
 
-from medpriv.models.model import Model, load_model
+from medpriv.models.loading import load_model
+from medpriv.models.model import Model
 from tests.helpers import medpriv, train
 
 BALL = np.linalg.norm(np.moveaxis(np.indices((24, 24, 24)), 0, -1) - 12, axis=-1) < 5

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from medpriv.dpsgd.lightning.stepper import Stepper
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.privacy.ledger import Ledger
 from tests.helpers import DPSGD, independent_epsilon, medpriv, read_statement, train
 

@@ -3,7 +3,7 @@
 import torch
 
 from medpriv.coordinator.release import CANNOT_TELL
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import train
 

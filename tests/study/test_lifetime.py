@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 import yaml
 
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.support.names import file_name
 from medpriv.volumes.manifest import read_manifest
 from tests.helpers import (

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from medpriv.coordinator.site_styles import means_by_style
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.rounds.halves import NoisySum
 from tests.helpers import DPSGD, files_below, read_statement, train
 

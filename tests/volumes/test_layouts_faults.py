@@ -246,3 +246,8 @@ def test_a_map_of_tissues_is_a_mask_only_on_request(manifest, pipeline, name, ta
         Path(f"set/derivatives/{pipeline}/dseg.tsv").write_text(table)
     rows, _ = manifest(f"sub-1/anat/sub-1_FLAIR {mask}", status=0 if is_mask else 2)
     assert [row["mask"] for row in rows or manifest("", "--mask", "dseg")[0]] == [mask]
+
+
+def test_cine_words_neither_split_a_person_nor_join_several():
+    assert person_of("P01_ED_sax_20200101") == person_of("P01_ES_sax_20210101") == "P01_sax"
+    assert [person_of(name) for name in ("H1-PH-017", "H1-PH-018")] == ["H1-PH-017", "H1-PH-018"]

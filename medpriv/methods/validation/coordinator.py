@@ -7,7 +7,8 @@ from typing import Any
 from medpriv.coordinator.method import Product, RoundsCoordinator
 from medpriv.coordinator.public import PublicStudy
 from medpriv.methods.validation.request import Candidate, ValidationRequest
-from medpriv.models.model import Segmenter, load_model, provenance_of
+from medpriv.models.loading import load_model, provenance_of
+from medpriv.models.model import Segmenter
 from medpriv.report.scores import NoisyScore
 from medpriv.rounds.halves import NoisySum
 from medpriv.rounds.messages import Tensors

@@ -25,7 +25,7 @@ _VISIT = rf"(?:{_COUNTED}){_GAP}?\d+|ses-[^\W_]+|(?:{_STAGE})\d*"
 # In "scan_01" or "v2_017" these words may as well number people, so they count only after an ID.
 _AFTER_AN_ID = (
     rf"{_DATE}|(?:{_STAGE}){_GAP}\d\d?|fu\d*d?|bl|pre|post|rescan|retest"
-    rf"|e[ds]|(?:end{_GAP}?)?(?:dia|sy)stol(?:e|ic)|(?:fr|ph|echo|slice|cine){_GAP}?\d+"
+    rf"|e[ds]|(?:end{_GAP}?)?(?:dia|sy)stol(?:e|ic)|(?:(?:fr|echo|slice|cine){_GAP}?\d+|ph\d\d?)"
     rf"|(?:scan|study|exam|run|time|day|year|mri?){_GAP}?\d\d?|v\d\d?"
 )
 _SAYS_NOTHING = re.compile(
@@ -55,7 +55,8 @@ def person_of(name: str) -> str:
     end = r"(?![^\W_])"
     short = re.sub(rf"^(.*?\d.*?)(?:{_GAP}+(?:{_AFTER_AN_ID}){end})+", r"\1", name, flags=re.I)
     short = re.sub(rf"(?:^|{_GAP}+|(?<=\d))(?:{_VISIT}){end}", "", short, flags=re.I)
-    return short.strip("-_. ") or name
+    short = short.strip("-_. ") or name
+    return short if short == name else person_of(short)
 
 
 def person_at(parts: Sequence[str]) -> str:

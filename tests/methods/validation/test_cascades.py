@@ -5,7 +5,7 @@ from medpriv.methods.validation import METHOD
 from medpriv.methods.validation.request import Candidate, ValidationRequest
 from medpriv.methods.validation.site import ValidationSite
 from medpriv.models.cost import ScanSizes, SiteSizes
-from medpriv.models.model import load_model
+from medpriv.models.loading import load_model
 from medpriv.privacy.randomness import Randomness
 from medpriv.site.config import Policy
 from medpriv.site.policy import check_request
