@@ -12,6 +12,7 @@ from medpriv.coordinator.public import PublicStudy
 from medpriv.coordinator.styles import Styles
 from medpriv.models.model import Segmenter
 from medpriv.privacy.statement import Statement
+from medpriv.protocol.cover import Cover
 from medpriv.report.scores import NoisyScore
 from medpriv.rounds.halves import CoordinatorHalf
 from medpriv.rounds.loop import Loop
@@ -38,6 +39,8 @@ class Coordinator(ABC):
 
     def __init__(self, study: PublicStudy) -> None:
         self.study, self.recipe = study, study.recipe
+        #: The forecast's, which the sites' operators are shown too.
+        self.warnings: Sequence[str] = ()
 
     @cached_property
     def maker(self) -> ModelMaker:
@@ -94,7 +97,9 @@ class RoundsCoordinator(Coordinator, CoordinatorHalf[_Request]):
         study, method = self.study, self.recipe.method
         checkpoint = self.maker.checkpoint("rounds").with_suffix(".medpriv")
         places = study.link, study.sizes, study.aggregator, checkpoint, study.progress
-        state, statement = Loop(method, self, *places).run()
+        state, statement = Loop(
+            method, self, *places, Cover(study=self.recipe.study, warnings=self.warnings)
+        ).run()
         if method.split == "validation":
             statement = replace(statement, sites={}, validation=statement.sites)
         study.draft.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Writing what may be shared: the model, the statement, the report and any public scores."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from medpriv.coordinator.method import Product
@@ -63,6 +64,7 @@ def write_report(
     write_json(study.draft / "privacy.json", statement.to_json())
     about = study.recipe.study
     record = Record.of(study.draft, about.name, about.purpose, _sources(study, product, statement))
+    record = replace(record, approval=about.approval, recipients=about.recipients)
     caveat = CANNOT_TELL if product.model and not product.model.known else ""
     page = render_report(statement, scores, pictures, product.validated, record, caveat)
     write_atomically(study.draft / "report.html", page)

@@ -12,6 +12,7 @@ from medpriv.models.settings import Accelerator, NetworkSpec, OutlineSpec, Preci
 from medpriv.privacy.accounting import calibrate
 from medpriv.privacy.events import Event
 from medpriv.privacy.statement import Trust
+from medpriv.protocol.cover import About
 from medpriv.rounds.choosing import choice_share
 from medpriv.rounds.method import Method
 from medpriv.support.limits import MOST_MODELS, MOST_STEPS
@@ -46,13 +47,6 @@ class PaintingConfig(Spec):
     pretraining_steps: Annotated[NonNegativeInt, within(MOST_STEPS)] = 600
     contrast: dict[str, tuple[_Brightness, _Brightness]] = Field(default_factory=dict)
     radius_mm: tuple[Millimetres, Millimetres] = (8.0, 38.0)
-
-
-class About(Spec):
-    """What the report calls a study. It is released as it is written."""
-
-    name: str = ""
-    purpose: str = ""
 
 
 class ValidationConfig(Spec):

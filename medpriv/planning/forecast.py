@@ -33,9 +33,15 @@ def describe(forecast: Forecast, here: Needs) -> list[str]:
             f"{in_bytes(forecast.sent())} and sends {in_bytes(forecast.received())}."
         )
     if forecast.method.is_private:
-        notes.append(f"Signal to noise: {_in_ratio(ratio := forecast.noise().ratio)}.")
-        notes += [_WARNING.format(least)] if ratio < (least := _least_ratio(forecast)) else []
-    return notes
+        notes.append(f"Signal to noise: {_in_ratio(forecast.noise().ratio)}.")
+    return notes + doubts(forecast)
+
+
+def doubts(forecast: Forecast) -> list[str]:
+    is_trained = forecast.method.is_private and forecast.method.split == "train"
+    if is_trained and forecast.noise().ratio < (least := _least_ratio(forecast)):
+        return [_WARNING.format(least)]
+    return []
 
 
 def compare(study: SizedStudy, choices: Iterable[Recipe]) -> tuple[_Table, _Table, list[str]]:

@@ -230,7 +230,7 @@ class Register:
             for at in range(0, len(news), _COPIED_AT_ONCE):
                 self._copy(ledger, dict(news[at : at + _COPIED_AT_ONCE]))
             for note in notes:
-                if note["set_aside"] not in self.set_aside:
+                if "set_aside" in note and note["set_aside"] not in self.set_aside:
                     self.note(note)
             self._found[path] = stamp if is_settled else None, ledger.id
             self._paths[ledger.id].add(path)

@@ -23,8 +23,10 @@ class Asking(NamedTuple):
     limit: int
     #: The request's digest, and which of its rounds this is.
     run: str
-    round: int = 1
-    rounds: int = 1
+    round: int
+    rounds: int
+    #: Given a reply and its proven sender, returns its site and its content, or says its fault.
+    read: Callable[[bytes, str | None], tuple[str, Any]]
 
 
 class Reply(NamedTuple):

@@ -1,6 +1,6 @@
 """What identifies a release, so that a signed report can be matched with its files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,6 +22,8 @@ class Record:
     sources: Mapping[str, str] = field(default_factory=dict)
     date: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%d}")
     version: str = __version__
+    approval: str = ""
+    recipients: Sequence[str] = ()
 
     @classmethod
     def of(cls, folder: Path, name: str, purpose: str, sources: Mapping[str, str]) -> Self:

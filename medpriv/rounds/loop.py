@@ -1,7 +1,9 @@
 """The coordinator's side of every plan: ask, open the sum, update the state, save it."""
 
+import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from medpriv.privacy.mechanism import Gaussian, SiteSums, noisy_sum
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import open_sum
 from medpriv.privacy.statement import Statement
+from medpriv.protocol.cover import REFUSAL, Cover, Refusal
 from medpriv.protocol.links import Asking, Link
 from medpriv.protocol.wire import pack, require_size, unpack
 from medpriv.rounds.halves import CoordinatorHalf, NoisySum
@@ -60,6 +63,7 @@ class Loop:
     aggregator: LedgerBinding
     checkpoint: Path
     progress: Progress = no_progress
+    cover: Cover = field(default_factory=Cover)
 
     def run(self) -> tuple[Tensors, Statement]:
         """Return the last state, and the guarantee that covers it."""
@@ -83,6 +87,7 @@ class Loop:
                 "" if request.says_all else tensors_sha256(setup),
                 sent,
                 number == len(plan.rounds) or not self._statements.keys() >= {*self.sites},
+                self.cover,
             )
             holders = {*(sums := self._gather(question, round_))}
             if total := self._open(round_, sums):
@@ -98,15 +103,16 @@ class Loop:
     def _gather(self, question: Question, round_: Round) -> dict[str, torch.Tensor | None]:
         """Return the sound answers' sums by site, and count them in the statements."""
         rounds, limit = len(self._plan.rounds), answer_limit(round_.stage)
-        run = question.request.digest()
-        asking = Asking(question.pack(), self.sites, limit, run, round_.number, rounds)
+        run, read = question.request.digest(), partial(self._read, question, round_)
+        asking = Asking(question.pack(), self.sites, limit, run, round_.number, rounds, read)
         sums, sources, faults = dict[str, torch.Tensor | None](), dict[str, str](), []
         for source, content, sender in self.link.exchange(asking):
             try:
-                require_size(content, limit)
-                answer, values = Answer.read(unpack(content), question, round_.stage)
-                if (site := answer.site) not in self.sites or sender not in (None, site):
-                    raise MedprivError(f"it is from {site[:80]!r}, which was not asked")
+                site, (answer, values) = read(content, sender)
+                if isinstance(answer, Refusal):
+                    reason = answer.reason or "no reason was given"
+                    logging.getLogger("medpriv").warning("%s has declined: %s", site, reason)
+                    continue
                 if site in sums:
                     raise MedprivError(f"it is a duplicate: {sources[site]} is also from {site}")
             except MedprivError as error:
@@ -125,6 +131,22 @@ class Loop:
             self.link.reject(faults)
         self._require_enough(sums, round_)
         return dict(sorted(sums.items()))
+
+    def _read(
+        self, question: Question, round_: Round, content: bytes, sender: str | None
+    ) -> tuple[str, tuple[Answer | Refusal, torch.Tensor | None]]:
+        """Return a sound reply's site and its content."""
+        require_size(content, answer_limit(round_.stage))
+        reply: tuple[Answer | Refusal, torch.Tensor | None]
+        if (message := unpack(content)).kind == REFUSAL:
+            reply = message.read(REFUSAL, Refusal), None
+            if reply[0].request != question.request.digest():
+                raise MedprivError("it declines another study's request")
+        else:
+            reply = Answer.read(message, question, round_.stage)
+        if (site := reply[0].site) not in self.sites or sender not in (None, site):
+            raise MedprivError(f"it is from {site[:80]!r}, which was not asked")
+        return site, reply
 
     def _require_enough(self, answered: Collection[str], round_: Round) -> None:
         request = self._plan.request

@@ -11,6 +11,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from medpriv.models.weights import tensors_sha256
 from medpriv.privacy.site_statement import SiteStatement
+from medpriv.protocol.cover import Cover
 from medpriv.protocol.wire import Message, pack
 from medpriv.rounds.method import Method, find_method, methods
 from medpriv.rounds.plan import Request, Stage
@@ -43,6 +44,7 @@ class _Heading(Spec):
     round: Count
     setup_sha256: str
     wants_statement: bool
+    cover: Cover = Cover()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Question:
     setup_sha256: str = ""
     sent: Tensors = field(default_factory=dict)
     wants_statement: bool = True
+    cover: Cover = field(default_factory=Cover)
 
     @cached_property
     def asked(self) -> str:

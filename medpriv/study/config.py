@@ -21,6 +21,7 @@ from medpriv.features.settings import BackboneSpec
 from medpriv.models.settings import Accelerator, AugmentSpec, Precision
 from medpriv.privacy.records import Cap
 from medpriv.privacy.statement import Trust
+from medpriv.protocol.cover import About
 from medpriv.rounds.method import Method, MethodConfig, find_method, methods
 from medpriv.support.errors import MedprivError
 from medpriv.support.identities import Identities
@@ -221,7 +222,7 @@ class StudyConfig(Spec):
     model: coordinator.ModelConfig = Field(coordinator.ModelConfig(), validate_default=True)
     runtime: RuntimeConfig = RuntimeConfig()
     validation: coordinator.ValidationConfig = coordinator.ValidationConfig()
-    study: coordinator.About = coordinator.About()
+    study: About = About()
     #: A coordinator's own copy of every party's public keys, and the file with its secret ones.
     roster: Location | None = None
     keys: Location = Field(Path("coordinator.keys"), validate_default=True)

@@ -7,7 +7,7 @@ from typing import Any
 from medpriv.coordinator.method import Coordinator, RoundsCoordinator
 from medpriv.coordinator.release import CANNOT_TELL
 from medpriv.models.known import FEWEST_SCANS
-from medpriv.planning.forecast import describe
+from medpriv.planning.forecast import describe, doubts
 from medpriv.planning.method import Forecast, forecast_of
 from medpriv.planning.work import needs_of
 from medpriv.privacy.account import LedgerBinding
@@ -30,6 +30,8 @@ class Preview:
     #: One row per site, by column heading.
     sites: list[dict[str, str]]
     notes: list[str]
+    #: Those of the notes that follow from public numbers, and cast doubt on the study's use.
+    warnings: list[str]
 
 
 def pins_of(wiring: Wiring, coordinator: Coordinator) -> dict[str, str]:
@@ -37,6 +39,8 @@ def pins_of(wiring: Wiring, coordinator: Coordinator) -> dict[str, str]:
     own = coordinator.maker.pins() | coordinator.pins()
     if backbone := wiring.public.backbone_sha256:
         own[BACKBONE_PIN] = backbone
+    if wiring.link:  # The sites consent to it.
+        own["the study's name, purpose, approval or recipients"] = wiring.config.study.digest()
     return wiring.pins() | own | {"the starting weights": origins}
 
 
@@ -74,7 +78,7 @@ def preview(wiring: Wiring, coordinator: Coordinator) -> Preview:
             ledgers = wiring.ledgers["validation"]
             _spending(wiring, ledgers, study.id, forecast_of(own_sizes(wiring, later)))
         stages, notes = stages + later.stages(), notes + later.notes()
-    return Preview(stages, rows, notes + _remarks(wiring))
+    return Preview(stages, rows, notes + _remarks(wiring), doubts(forecast))
 
 
 def _check_outside(wiring: Wiring, coordinator: Any) -> None:

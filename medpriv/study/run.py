@@ -75,7 +75,8 @@ def run_setup(
     config, folder = setup.config, RunFolder(setup.config.output, disk=setup.config.runtime.scratch)
     with folder.locked():
         wiring, coordinator = setup.prepare(folder, folder.scratch, progress)
-        announce(preview(wiring, coordinator))
+        announce(seen := preview(wiring, coordinator))
+        coordinator.warnings = seen.warnings
         pins, study = pins_of(wiring, coordinator), wiring.public
         ledgers = wiring.charged | (wiring.ledgers["validation"] if wiring.validation else {})
         if config.privacy.trust == "aggregator":
