@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from medpriv.support.errors import BudgetError, MedprivError
 
 if TYPE_CHECKING:
-    from medpriv.api import load_model, run_study
+    from medpriv.api import adapt_model, load_model, run_study
     from medpriv.clustering.estimator import LabelClustering
     from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
     from medpriv.dpsgd.lightning.refusals import replace_batch_norm
@@ -22,6 +22,7 @@ __all__ = [
     "DifferentialPrivacy",
     "LabelClustering",
     "MedprivError",
+    "adapt_model",
     "load_model",
     "masks_by_patient",
     "private_kmeans",
@@ -33,6 +34,7 @@ __all__ = [
 _HOMES = {
     "LabelClustering": "clustering.estimator",
     "DifferentialPrivacy": "dpsgd.lightning.callback",
+    "adapt_model": "api",
     "load_model": "api",
     "run_study": "api",
     "masks_by_patient": "volumes.manifest",

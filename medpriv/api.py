@@ -1,11 +1,13 @@
 """What the commands do, as Python functions. PyTorch is imported only when one is called."""
 
+import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from medpriv.adapting.run import Adaptation
     from medpriv.models.model import Segmenter
     from medpriv.study.run import Release
 
@@ -51,7 +53,7 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
     """Load a run's ``release/model`` folder, onto a GPU if there is one.
 
     The model keeps the guarantee of its release however often it is used, so labelling spends no
-    privacy.
+    privacy. An adapted model has no guarantee, and a warning says so.
 
         mask = load_model("runs/a/release/model").label("scan.nii.gz")
 
@@ -59,8 +61,29 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
         MedprivError: If the folder holds no model, or a damaged one.
     """
     from medpriv.models import loading
+    from medpriv.privacy.provenance import ADAPTED
     from medpriv.support.devices import pick_device
 
     loaded = loading.load_model(Path(folder))
     loaded.to(pick_device())
+    if loading.is_adapted(Path(folder)):
+        logging.getLogger("medpriv").warning("Warning: the model %s is %s", folder, ADAPTED)
     return loaded
+
+
+def adapt_model(
+    model: str | PathLike[str], cases: str | PathLike[str], output: str | PathLike[str]
+) -> "Adaptation":
+    """Tune a released model on a hospital's own patients, as ``medpriv adapt`` does.
+
+    It spends no privacy. The new model in ``output`` is NOT PRIVATE, and must stay in the hospital.
+
+        result = adapt_model("release/model", "cases.csv", "our_model")
+        print(result.dice_before, result.dice_after)
+
+    Raises:
+        MedprivError: If ``output`` exists, a file is refused, or there is only one train patient.
+    """
+    from medpriv.adapting.run import adapt
+
+    return adapt(Path(model), Path(cases), Path(output))

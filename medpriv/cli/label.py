@@ -9,6 +9,7 @@ from medpriv.api import load_model
 from medpriv.cli.manifest import sequence_patterns
 from medpriv.cli.terminal import progress_bars, say
 from medpriv.support.errors import MedprivError
+from medpriv.support.files import write_atomically
 from medpriv.support.floods import summarised
 
 
@@ -49,6 +50,7 @@ def run(options: Namespace) -> None:
     from medpriv.labelling.records import TABLE
     from medpriv.models.loading import provenance_of
     from medpriv.models.model import AveragedModel
+    from medpriv.privacy.provenance import ADAPTED
     from medpriv.privacy.register import standing_register
     from medpriv.volumes.sequences import canonical
 
@@ -71,6 +73,10 @@ def run(options: Namespace) -> None:
     # No study can run with a read-only home, so nothing is lost by noting nothing there.
     register, marks = standing_register(), set().union(*(each.marks for each in outcomes))
     for made_by in map(provenance_of, options.model):
+        if made_by.is_adapted:
+            note = f"The model that drew masks here is {ADAPTED} Keep them in the hospital.\n"
+            write_atomically(options.output / "NOT_PRIVATE.txt", note)
+            say(note.strip(), "yellow")
         if made_by.study and register.is_writable():
             register.note_product(marks, made_by)
     counts = Counter(outcome.status for outcome in outcomes)

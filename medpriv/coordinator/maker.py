@@ -14,11 +14,8 @@ from medpriv.features.settings import FeatureSpec
 from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network, freeze
 from medpriv.models.painting import Painter
-from medpriv.models.patches import Batch
 from medpriv.models.settings import NetworkSpec, TrainingSpec
-from medpriv.models.training import train_network
-from medpriv.models.warping import vary_strongly
-from medpriv.support.devices import has_quick_bfloat16, pick_device
+from medpriv.models.training import train_network, train_student
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Spec, digest
 from medpriv.volumes.store import StoredScan
@@ -170,15 +167,8 @@ class ModelMaker:
         painter: Painter | None = None,
     ) -> None:
         """Train any student on a few labelled public scans, under strong variations."""
-
-        def vary(batch: Batch, rng: np.random.Generator) -> Batch:
-            return vary_strongly(painter(batch, rng) if painter else batch, rng)
-
-        recipe = self.study.recipe
-        is_quicker = has_quick_bfloat16() and pick_device(recipe.accelerator).type == "cpu"
-        train = self._trainer(stage, self.checkpoint(*inputs))
-        precision = "bf16-mixed" if is_quicker else recipe.precision
-        train(student, scans, training, augment=vary, patch=patch, precision=precision)
+        train = self._trainer(stage, self.checkpoint(*inputs), train_student)
+        train(student, scans, training, patch=patch, painter=painter)
 
     def checkpoint(self, *inputs: str) -> Path:
         """Name a checkpoint by all that went into it, so that no other training resumes it."""
@@ -205,9 +195,11 @@ class ModelMaker:
         origins = [origin.sha256 for origin in self.study.origins if origin.of == "model"]
         return digest([recipe.seed, *(part.digest() for part in parts), *origins])
 
-    def _trainer(self, stage: str, checkpoint: Path) -> Callable[..., None]:
+    def _trainer(
+        self, stage: str, checkpoint: Path, train: Callable[..., None] = train_network
+    ) -> Callable[..., None]:
         return partial(
-            train_network,
+            train,
             patch=self.study.recipe.model.network.patch,
             task=self.study.task,
             seed=self.seed,

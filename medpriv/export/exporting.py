@@ -1,7 +1,5 @@
 """Writing a whole export, or nothing."""
 
-import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +7,11 @@ from typing import Any
 from medpriv import __version__
 from medpriv.export.bundle import write_bundle
 from medpriv.export.onnx_file import require_onnx, write_onnx, write_runner
-from medpriv.models.loading import load_model
+from medpriv.models.loading import is_adapted, load_model, provenance_of
 from medpriv.models.model import FORMAT, ModelSpec
 from medpriv.support.errors import MedprivError
-from medpriv.support.files import (
-    exclusive_folder,
-    partial_name,
-    read_json,
-    rename_durably,
-    write_atomically,
-    write_json,
-)
+from medpriv.support.files import read_json, write_atomically, write_json
+from medpriv.support.publishing import publish
 from medpriv.support.spec import digest
 
 
@@ -57,38 +49,8 @@ def export_model(source: Path, kind: str, output: Path) -> Export:
             write_bundle(model, statement, staged)
 
     content = digest([__version__, kind, model.digest(), statement])
-    _publish([*dict.fromkeys([folder, output])], content, write)
+    publish([*dict.fromkeys([folder, output])], content, write)
     return Export(model.spec, statement, folder, graph)
-
-
-def _publish(parts: list[Path], content: str, write: Callable[[Path], None]) -> None:
-    """Have ``write`` make the parts in a hidden folder, and move them to their places.
-
-    Once whole, they wait under the digest of their ``content``. So if this process is killed
-    between two moves, the same export finishes the job, and no other export takes them for its own.
-    """
-    work = parts[-1].parent / partial_name(parts[-1].name)
-    draft, whole = work / "draft", work / content
-    is_disposable = False
-    try:
-        with exclusive_folder(work, draft):
-            # Keep what a killed export still needs: the second of its two parts.
-            is_disposable = not any(0 < len([*d.iterdir()]) < len(parts) for d in work.glob("*/"))
-            if not whole.is_dir() or any((whole / p.name).exists() == _is_taken(p) for p in parts):
-                _refuse_existing(parts)
-                write(draft)
-                _refuse_existing(parts)  # Tracing takes a while.
-                shutil.rmtree(whole, ignore_errors=True)
-                rename_durably(draft, whole)
-            for part in (part for part in parts if (whole / part.name).exists()):
-                if part.is_dir():
-                    part.rmdir()  # It is empty. Windows cannot rename onto a folder.
-                rename_durably(whole / part.name, part)
-                is_disposable = part == parts[-1]
-            is_disposable = True
-    finally:
-        if is_disposable:
-            shutil.rmtree(work, ignore_errors=True)
 
 
 def _copy_licences(model: Path, folder: Path) -> None:
@@ -103,6 +65,8 @@ def read_statement(source: Path) -> dict[str, Any]:
     own: Any = read_json(source / "model.json", version=range(1, FORMAT + 1)).get("privacy")
     if not _is_guarantee(own):
         raise MedprivError(f"{source}: model.json has no valid privacy entry. Copy it again.")
+    if is_adapted(source):  # It is no part of any release that it lies in.
+        return {"format": 1} | provenance_of(source).model_dump(mode="json")
     beside = _release_of(source) / "privacy.json"
     if not beside.is_file():
         return {"format": 1} | dict(own)
@@ -134,13 +98,3 @@ def _is_guarantee(entry: Any) -> bool:
     return not entry["private"] or all(
         isinstance(entry[k], int | float) for k in ("epsilon", "delta")
     )
-
-
-def _is_taken(path: Path) -> bool:
-    is_vacant = path.is_dir() and not any(path.iterdir()) and not path.samefile(".")
-    return path.is_symlink() or (path.exists() and not is_vacant)
-
-
-def _refuse_existing(paths: list[Path]) -> None:
-    for path in filter(_is_taken, paths):
-        raise MedprivError(f"{path} already exists. Name a new --output.")

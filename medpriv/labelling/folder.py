@@ -21,6 +21,7 @@ from medpriv.support.files import (
     rename_durably,
     write_json,
 )
+from medpriv.support.publishing import require_outside_release
 from medpriv.volumes.formats.names import files_below
 
 FORMAT = 1
@@ -106,12 +107,7 @@ class Folder:
 @contextmanager
 def claimed(folder: Path, model: str, *, overwrite: bool) -> Iterator[Folder]:
     """Hold a folder for the model with this hash."""
-    places = folder.resolve(), *folder.resolve().parents
-    if any(each.name == "release" and (each / "privacy.json").exists() for each in places):
-        raise MedprivError(
-            f"{folder} lies in a release, which is shared, and masks are as private as their "
-            "scans. Use another --output."
-        )
+    require_outside_release(folder, "masks are as private as their scans")
     with _locked(folder, model):
         earlier = _model_of(folder)
         is_foreign = _holds_another(folder, model)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from medpriv.features.backbone import load_backbone
@@ -21,7 +21,7 @@ from medpriv.models.model import (
     new_network,
 )
 from medpriv.models.weights import load_weights
-from medpriv.privacy.provenance import Provenance
+from medpriv.privacy.provenance import ADAPTED, Provenance
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import file_sha256, read_json
 from medpriv.support.spec import Scale, digest, explain
@@ -43,6 +43,10 @@ def provenance_of(folder: Path) -> Provenance:
         hashes = list(map(file_sha256, sorted(folder.rglob("weights.safetensors"))))
         own = {"study": digest(hashes)[:32]}
     return Provenance.stated_in(content["privacy"] | own, path)
+
+
+def is_adapted(folder: Path) -> bool:
+    return "made_by" in read_model_json(folder / "model.json") and provenance_of(folder).is_adapted
 
 
 def load_spec(folder: Path) -> tuple[ModelSpec, dict[str, float]]:
@@ -84,6 +88,10 @@ def load_model(folder: Path) -> Segmenter:
     except (OSError, SafetensorError, MedprivError) as error:
         raise MedprivError(f"{folder}: {error}. Copy the whole model folder again.") from error
     load_weights(network, weights)
+    with safe_open(weights, "pt") as opened:
+        carried = Provenance.in_metadata(opened.metadata(), weights)
+    if any(each.is_adapted for each in carried) and not is_adapted(folder):
+        raise MedprivError(f"{weights}: this is not the folder's own file, and is {ADAPTED}")
     model = HeadModel(spec, network, features) if features else Model(spec, network)
     model.known = known
     return model

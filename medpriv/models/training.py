@@ -23,7 +23,13 @@ from medpriv.models.network import freeze
 from medpriv.models.patches import Augment, Batch, PatchSampler
 from medpriv.models.settings import TrainingSpec
 from medpriv.models.spawning import spawned
-from medpriv.support.devices import quiet_lightning, silence_lightning
+from medpriv.models.warping import vary_strongly
+from medpriv.support.devices import (
+    has_quick_bfloat16,
+    pick_device,
+    quiet_lightning,
+    silence_lightning,
+)
 from medpriv.support.files import write_atomically
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import StoredScan
@@ -55,6 +61,27 @@ def train_network(
     """Train ``network`` in place, without noise. ``options`` go to ``fit``."""
     batches = _Batches(PatchSampler(patch, spec), scans, seed, augment)
     fit(training_module(spec, network, task), batches, spec.steps, **options)
+
+
+def train_student(
+    network: torch.nn.Module,
+    scans: Sequence[StoredScan],
+    spec: TrainingSpec,
+    *,
+    painter: Augment | None = None,
+    accelerator: str = "auto",
+    precision: Any = "32-true",
+    **options: Any,
+) -> None:
+    """As ``train_network``, under the strong variations that let a few scans suffice."""
+
+    def vary(batch: Batch, rng: np.random.Generator) -> Batch:
+        return vary_strongly(painter(batch, rng) if painter else batch, rng)
+
+    if has_quick_bfloat16() and pick_device(accelerator).type == "cpu":
+        precision = "bf16-mixed"
+    options |= {"accelerator": accelerator, "precision": precision}
+    train_network(network, scans, spec, augment=vary, **options)
 
 
 class _Batches:

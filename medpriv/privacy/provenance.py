@@ -1,6 +1,7 @@
 """Knowing weights and labels that medpriv made by their content, wherever they are found."""
 
 import hashlib
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +14,9 @@ from medpriv.support.files import RESTORE, parse_json
 from medpriv.support.spec import Positive, Spec, digest
 
 MARK_BYTES = 8
+ADAPTED = "NOT PRIVATE: medpriv adapt made it from a hospital's own patients, without noise."
+# Stored in the place of a study's name, so it must never change.
+_ADAPTING = "adapted-"
 _MOST_VALUES, _FEWEST_ROUNDED_VALUES = 2**14, 8
 
 
@@ -26,6 +30,14 @@ class Provenance(Spec):
     study: str = ""
     #: The studies that it started from, whose cost is included.
     includes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_adapting(cls) -> Self:
+        return cls(private=False, study=_ADAPTING + secrets.token_hex(12))
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.study.startswith(_ADAPTING)
 
     @classmethod
     def stated_in(cls, content: Mapping[str, Any], source: object) -> Self:
@@ -61,6 +73,15 @@ def distinct(found: Iterable[Provenance]) -> list[Provenance]:
     included = {study for each in by_cost for study in each.includes}
     kept = {each.study: each for each in by_cost if not (each.private and each.study in included)}
     return list(kept.values())
+
+
+def refuse_adapted(source: object, made_by: Iterable[Provenance]) -> None:
+    """Its patients are on no record, so that they stay free. So no run may use it at all."""
+    if any(each.is_adapted for each in made_by):
+        raise MedprivError(
+            f"{source}: this is {ADAPTED} No study may use it, or masks that it drew. Use the "
+            "released model that it was adapted from."
+        )
 
 
 def mark_of(content: bytes) -> bytes:

@@ -9,7 +9,7 @@ from medpriv.coordinator.method import Product
 from medpriv.models.loading import load_model, provenance_of
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.ledger import POOLED, ledgers_in
-from medpriv.privacy.provenance import Provenance, weight_marks
+from medpriv.privacy.provenance import Provenance, refuse_adapted, weight_marks
 from medpriv.privacy.register import standing_register
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import load_config
@@ -27,10 +27,14 @@ def check_starts(wiring: Wiring) -> list[str]:
     public = wiring.public
     if wiring.starts:  # Also where no ledger is charged, as by a coordinator or a control.
         standing_register().require_not_set_aside(wiring.starts)
-    if not wiring.config.record.is_private:
-        return []
     sources = {str(start.file): start.made_by for start in public.starts.values()}
     sources |= {name: made_by for name, (_, made_by) in public.borrowed.items()}
+    for source, made_by in sources.items():
+        refuse_adapted(source, made_by)
+    for folder in wiring.config.validation.models:  # It would go to the sites, and its score out.
+        refuse_adapted(folder, [provenance_of(folder)])
+    if not wiring.config.record.is_private:
+        return []
     for source, made_by in sources.items():
         studies = [each.study for each in made_by if not each.private]
         for ledger in wiring.private_ledgers() or [public.aggregator]:  # A coordinator has none.

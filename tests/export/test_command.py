@@ -12,6 +12,7 @@ from monai.networks.nets import UNet
 from safetensors.torch import load_file
 
 from medpriv.export import exporting
+from medpriv.support import publishing
 from medpriv.models.model import AveragedModel
 from tests.export.conftest import FORMAT1, STATEMENT, untrained
 from tests.helpers import files_below, medpriv, stop
@@ -105,8 +106,8 @@ def killed_export(moment, *words):
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 137
         return
     try:
-        move, remove, left = exporting.rename_durably, shutil.rmtree, iter(range(moment))
-        exporting.rename_durably = lambda *paths: (
+        move, remove, left = publishing.rename_durably, shutil.rmtree, iter(range(moment))
+        publishing.rename_durably = lambda *paths: (
             os._exit(137) if next(left, None) is None else move(*paths)
         )
         shutil.rmtree = lambda path, **options: (

@@ -13,7 +13,7 @@ from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.budget import Budget
 from medpriv.privacy.ledger import Ledger, ledgers_in
 from medpriv.privacy.people import Person
-from medpriv.privacy.provenance import Inherited, Origin, Provenance, distinct
+from medpriv.privacy.provenance import Inherited, Origin, Provenance, distinct, refuse_adapted
 from medpriv.privacy.records import Cap, Purpose
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.site_statement import SiteStatement
@@ -98,6 +98,7 @@ class Record:
                 ledgers = register.read(filter(Path.exists, map(Path, note["ledgers"])))
                 places = (register.places[ledger].get(run) for ledger in ledgers for run in behind)
                 view.adopt(patients, [place for place in places if place is not None])
+        refuse_adapted("The module's weights", (Provenance(**start) for start in note["starts"]))
         exposed = [start["study"] for start in note["starts"] if not start["private"]]
         binding.require_unexposed("The module's weights", exposed, self.weights_are_public)
         return binding.account(note["run"], budget, Purpose.DPSGD)

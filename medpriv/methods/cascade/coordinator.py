@@ -14,8 +14,6 @@ from medpriv.coordinator.method import Product, RoundsCoordinator
 from medpriv.features.backbone import Backbone, load_backbone
 from medpriv.features.directions import stands_out
 from medpriv.features.tokens import Features
-from medpriv.methods.cascade import building, sizing
-from medpriv.methods.cascade.fitting import Fitting
 from medpriv.methods.cascade.request import (
     CANDIDATES,
     CHOOSE,
@@ -30,6 +28,9 @@ from medpriv.methods.cascade.request import (
     spec_in,
 )
 from medpriv.methods.cascade.survey import Survey
+from medpriv.methods.cascade.teaching import public_builder, with_taught_student
+from medpriv.models.cascade import building, sizing
+from medpriv.models.cascade.fitting import Fitting
 from medpriv.models.cascade.layers import correction_sizes, outline_sizes
 from medpriv.models.model import HeadModel, new_network
 from medpriv.models.networks.head import directions_of, point
@@ -92,7 +93,7 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
 
     @cached_property
     def _builder(self) -> building.Builder:
-        return building.Builder(self.maker)
+        return public_builder(self.study)
 
     def settings(self) -> dict[str, Any]:
         assert self.recipe.model.backbone
@@ -226,10 +227,12 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
             is_absent = self._is_taught(state) and self._survey(state).is_sometimes_absent
             model = self._builder.with_window(self._model(state), is_sometimes_absent=is_absent)
         else:
-            model = self._builder.with_student(self._model(state), f"Student to {stage.name}")
+            model = with_taught_student(
+                self._model(state), self._builder, self.maker, f"Student to {stage.name}"
+            )
         state, masks = state | packed(model), [labels for _, labels in self._builder.views(model)]
         name = _trained_in(stage)
-        weights = self._fitting_of(stage, state).on_public_masks(state[name], masks)
+        weights = self._fitting_of(stage, state).on_masks(state[name], masks)
         return self._model(state | {name: self._without_absent(weights, model)})
 
     def _without_absent(self, weights: torch.Tensor, model: HeadModel) -> torch.Tensor:

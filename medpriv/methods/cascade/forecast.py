@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from medpriv.methods.cascade import building, sizing
 from medpriv.methods.cascade.costs import STUDENT
 from medpriv.methods.cascade.request import CORRECT, CORRECT_AGAIN, OUTLINE, SHARES
 from medpriv.models import cost
+from medpriv.models.cascade import building, sizing
 from medpriv.models.cascade.layers import COMPONENTS, correction_sizes, outline_sizes
 from medpriv.models.cost import Cost
 from medpriv.planning.method import Forecast

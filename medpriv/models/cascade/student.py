@@ -14,7 +14,7 @@ _LEVELS = 1, 2, 4, 6
 
 
 class Student(nn.Module):
-    """MONAI's DynUNet. BatchNorm is safe in it, because it trains on public scans alone."""
+    """MONAI's DynUNet. BatchNorm is safe in it, because a study trains it on public scans alone."""
 
     mean: torch.Tensor
     matrix: torch.Tensor

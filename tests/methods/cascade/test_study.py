@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from medpriv import load_model
 from medpriv.features.backbone import Backbone
-from medpriv.methods.cascade import building
 from medpriv.methods.cascade.coordinator import Cascade
 from medpriv.methods.cascade.request import CANDIDATES, CHOOSE, SHARES, spec_in
+from medpriv.models.cascade import building
 from medpriv.planning.method import forecast_of
 from medpriv.rounds.halves import NoisySum
 from medpriv.rounds.messages import prefixed

@@ -6,7 +6,7 @@ It is also a plugin with an unused method, so that a config can bring it into ot
 from dataclasses import replace
 
 from medpriv.methods import cascade
-from medpriv.methods.cascade import building
+from medpriv.models.cascade import building
 from medpriv.models.settings import TrainingSpec
 
 METHOD = replace(cascade.METHOD, name="unused")

@@ -1,4 +1,4 @@
-"""The coordinator's steps on a linear head. Public windows shape them, so that few suffice."""
+"""Steps on a cascade's linear head. Known windows shape them, so that few suffice."""
 
 import math
 from collections.abc import Sequence
@@ -64,10 +64,8 @@ class Fitting:
         rate /= max(1.0, self.noise / (4 * _USUAL_NOISE))
         return weights - rate * (basis @ mean.view(len(weights), -1, 1))[..., 0]
 
-    def on_public_masks(
-        self, weights: torch.Tensor, masks: Sequence[torch.Tensor | None]
-    ) -> torch.Tensor:
-        """Take the same steps with no noise, on the public windows that have a mask."""
+    def on_masks(self, weights: torch.Tensor, masks: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        """Take the same steps with no noise, on the windows that have a mask."""
         pairs = [(a, b) for a, b in zip(self.public, masks, strict=True) if b is not None]
         for step in range(self.rounds if pairs else 0):
             basis = self.basis(weights)

@@ -1,21 +1,20 @@
-"""The coordinator's free work: each next model, made from the last one and the public scans."""
+"""Making each next cascade from the last one and some scans. In a study, those are public."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 
-from medpriv.coordinator.maker import ModelMaker
-from medpriv.methods.cascade import sizing
-from medpriv.methods.cascade.fitting import unsure_voxels
-from medpriv.models.cascade import layers, linear, redrawing, student
+from medpriv.models.cascade import layers, linear, redrawing, sizing, student
+from medpriv.models.cascade.fitting import unsure_voxels
 from medpriv.models.cascade.redrawing import Found, View
 from medpriv.models.cascade.windows import Finding
-from medpriv.models.inference import largest_component, tissue_box
-from medpriv.models.model import HeadModel, new_network
-from medpriv.models.settings import CascadeSpec, OutlineSpec, TrainingSpec
-from medpriv.volumes.preparing import BACKGROUND, prepare_mask, to_labels
+from medpriv.models.inference import tissue_box
+from medpriv.models.model import HeadModel, ModelSpec, new_network
+from medpriv.models.settings import CascadeSpec, OutlineSpec, TrainingSpec, WindowSpec
+from medpriv.models.training import OnStep
+from medpriv.volumes.preparing import BACKGROUND
 from medpriv.volumes.store import StoredScan
 
 #: More public scans than this would add more time and memory than accuracy.
@@ -27,25 +26,21 @@ DEEP_LESSONS = FLAT_LESSONS.model_copy(update={"steps": 600, "batch_size": 2})
 
 @dataclass
 class Builder:
-    """Keeps the public scans' tokens and views, which a resumed run works out again."""
+    """Keeps its scans' tokens and views, which a resumed run works out again."""
 
-    maker: ModelMaker
+    scans: Sequence[StoredScan]
+    on_scan: OnStep
+    #: Gives the true labels of the scan at a place, if it has usable ones.
+    mask_of: Callable[[int], torch.Tensor | None] = lambda at: None
     _tokens: dict[int, torch.Tensor] = field(default_factory=dict)
     _views: list[tuple[View, torch.Tensor | None]] = field(default_factory=list)
-
-    @cached_property
-    def _chosen(self) -> list[int]:
-        """The scans with a usable mask come first."""
-        study = self.maker.study
-        labelled = {at for at, path in enumerate(study.public_masks) if path}
-        return sorted(range(len(study.scans)), key=lambda at: at not in labelled)[:MOST_SCANS]
 
     def with_window(self, finder: HeadModel, *, is_sometimes_absent: bool) -> HeadModel:
         """Set the finder's threshold, and add a window and an outline that copies the finder's."""
         task, usual = finder.spec.task, finder.spec.outline or OutlineSpec()
         eager = usual.model_copy(update={"least_score": 0})
         peaks, false, spacings, tissues, extents = [], [], [], [], []
-        for at in self._chosen:
+        for at in range(len(self.scans)):
             found = self._found(_changed(finder, outline=eager, largest_component=True), at)
             spacing, tissue = np.array(found.spacing), tissue_box(found.image, (1, 1, 1))
             peaks.append(float(found.scores.max()))
@@ -67,43 +62,13 @@ class Builder:
         return model
 
     def views(self, model: HeadModel) -> list[tuple[View, torch.Tensor | None]]:
-        """Return the public scans' views, each with its true labels if it has usable ones."""
+        """Return the scans' views, each with its true labels if it has usable ones."""
         if not self._views:
             self._views = self._looked(model, model.parts)
         return self._views
 
-    def with_student(self, model: HeadModel, stage: str) -> HeadModel:
-        """Teach a student the model's labels, and add a correction that averages the two."""
-        assert model.spec.cascade
-        study, window, task, scans = (
-            self.maker.study,
-            model.spec.cascade.window,
-            model.spec.task,
-            [],
-        )
-        for view, labels in self.views(model):
-            if labels is None:
-                labels = to_labels(redrawing.drawn(view, model.parts, window.is_flat, task), task)
-                if model.spec.largest_component:
-                    labels = torch.from_numpy(largest_component(labels.numpy()))
-            scans.append(StoredScan.create(study.scratch, view.image.float(), labels))
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.maker.seed)
-            taught = _changed(
-                model, cascade=model.spec.cascade.model_copy(update={"is_corrected": True})
-            )
-        own, lessons = taught.layers.student, FLAT_LESSONS if window.is_flat else DEEP_LESSONS
-        assert own and taught.layers.correction is not None
-        self.maker.teach(own.unet, scans, lessons, window.patch, stage, model.digest())
-        self._fit_components(taught, own.eval())
-        classes = len(task.classes)
-        taught.layers.correction.zero_()[:, 1 : 1 + 2 * classes] = 2 * torch.eye(classes).repeat(
-            1, 2
-        )
-        return taught
-
     def _found(self, model: HeadModel, at: int) -> Found:
-        scan = self.maker.study.scans[at].scan
+        scan = self.scans[at]
         image, features = scan.image(), model.features
         if at not in self._tokens:
             slices = features.reader.frame(image, scan.spacing).cut(image, BACKGROUND)
@@ -113,23 +78,17 @@ class Builder:
     def _looked(
         self, model: HeadModel, parts: layers.Parts
     ) -> list[tuple[View, torch.Tensor | None]]:
-        """The threshold is left out here, so that every public scan has a view."""
-        study, task, views = (
-            self.maker.study,
-            model.spec.task,
-            list[tuple[View, torch.Tensor | None]](),
-        )
+        """The threshold is left out here, so that every scan has a view."""
+        task, views = model.spec.task, list[tuple[View, torch.Tensor | None]]()
         assert model.spec.outline and model.spec.cascade
         eager = _changed(model, outline=model.spec.outline.model_copy(update={"least_score": 0}))
-        for done, at in enumerate(self._chosen, 1):
-            path, grid = study.public_masks and study.public_masks[at], study.scans[at].grid
-            mask = prepare_mask(task.read_mask_quietly(path, grid)[0], grid, task) if path else None
-            found = self._found(eager, at)
+        for at in range(len(self.scans)):
+            found, mask = self._found(eager, at), self.mask_of(at)
             if not found.pieces:  # Even a finder with no direction must leave windows to fit on.
                 found.pieces.append(Finding(np.array(found.labels.shape) / 2, np.ones(3)))
             for view in redrawing.look(found, model.spec.cascade.window, task, parts.tokens)[:1]:
                 views.append((view, None if mask is None else view.window.labels(mask, task)))
-            study.progress("Windows of public scans", done, len(self._chosen))
+            self.on_scan(at + 1, len(self.scans))
         return views
 
     def _fit_zoom(self, model: HeadModel) -> None:
@@ -147,22 +106,39 @@ class Builder:
             tokens = (view.tokens.permute(3, 1, 2, 0) - own.mean) @ own.matrix
             self._views.append((replace(view, tokens=tokens.permute(3, 1, 2, 0)), labels))
 
-    def _fit_components(self, model: HeadModel, own: student.Student) -> None:
-        """Whiten the student's features where it is unsure."""
-        assert model.spec.cascade
-        rows, views = [], self.views(model)
-        for view, _ in views:
-            odds, features = redrawing.studied(
-                own.decode, view.image, model.spec.cascade.window.is_flat
-            )
-            voxels, _ = unsure_voxels(
-                linear.probabilities(odds, model.spec.task), 20_000 // len(views)
-            )
-            rows.append(linear.features_at([odds, features], voxels)[:, len(odds) :])
-        variances, axes = torch.linalg.eigh(torch.cat(rows).double().T.cov())
-        variances, axes = variances[-student.COMPONENTS :], axes[:, -student.COMPONENTS :]
-        own.mean[:] = torch.cat(rows).mean(0)
-        own.matrix[:] = axes / (variances + 0.01 * variances.mean() + 1e-9).sqrt()
+
+def lessons_in(window: WindowSpec) -> TrainingSpec:
+    return FLAT_LESSONS if window.is_flat else DEEP_LESSONS
+
+
+def with_student(model: HeadModel, seed: int) -> HeadModel:
+    """Return a copy that has a student and a correction. Those that it lacked are untaught."""
+    own = model.layers.spec.model_copy(update={"is_corrected": True})
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return _rebuilt(model, model.spec.model_copy(update={"cascade": own}))
+
+
+def take_up_student(model: HeadModel, views: Sequence[View], share: float = 0.5) -> None:
+    """Make the correction a mean of the outline and a newly taught student, which has ``share``.
+
+    The student's features are whitened where it is unsure in these views.
+    """
+    own, correction, task = model.layers.student, model.layers.correction, model.spec.task
+    assert own and correction is not None
+    rows = []
+    for view in views:
+        odds, features = redrawing.studied(
+            own.eval().decode, view.image.float(), model.layers.spec.window.is_flat
+        )
+        voxels, _ = unsure_voxels(linear.probabilities(odds, task), 20_000 // len(views))
+        rows.append(linear.features_at([odds, features], voxels)[:, len(odds) :])
+    variances, axes = torch.linalg.eigh(torch.cat(rows).double().T.cov())
+    variances, axes = variances[-student.COMPONENTS :], axes[:, -student.COMPONENTS :]
+    own.mean[:] = torch.cat(rows).mean(0)
+    own.matrix[:] = axes / (variances + 0.01 * variances.mean() + 1e-9).sqrt()
+    each = 4 * torch.eye(len(task.classes))
+    correction.zero_()[:, 1 : 1 + 2 * len(each)] = torch.cat([(1 - share) * each, share * each], 1)
 
 
 def _changed(model: HeadModel, **changes: object) -> HeadModel:
@@ -170,6 +146,10 @@ def _changed(model: HeadModel, **changes: object) -> HeadModel:
     spec = model.spec.model_copy(update=changes)
     if spec.cascade == model.spec.cascade:
         return HeadModel(spec, model.network, model.features)
+    return _rebuilt(model, spec)
+
+
+def _rebuilt(model: HeadModel, spec: ModelSpec) -> HeadModel:
     changed = HeadModel(spec, new_network(spec, model.features), model.features)
     changed.network.load_state_dict(model.network.state_dict(), strict=False)
     changed.head.load_state_dict(model.head.state_dict())
