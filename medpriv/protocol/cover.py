@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from medpriv.support.spec import Spec
+from medpriv.support.spec import Count, Spec
 
 REFUSAL = "refusal"
 _Text = Annotated[str, Field(max_length=2000)]
@@ -40,4 +40,5 @@ class Refusal(Spec):
     #: The request's digest.
     request: str
     site: str
+    round: Count = 1
     reason: _Text = ""

@@ -96,7 +96,7 @@ class FileLink:
         if not (missing := {*asking.sites} - {site for _, site in named}):
             return
         seen = set[str]()
-        for file in (file for path in self.answers for file in _in_subfolders(path)):
+        for file in (file for path in self.answers for file in messages_below(path, "*/**")):
             heading = peek(file)
             site, answered = str(heading.get("site")), heading.get("round", 1)
             is_ours = (heading.get("request"), answered) == (asking.run, asking.round)
@@ -123,9 +123,9 @@ class FileLink:
                     yield file, str(heading.get("site"))
 
 
-def _in_subfolders(folder: Path) -> Iterator[Path]:
+def messages_below(folder: Path, within: str = "**") -> Iterator[Path]:
     """Leave out hidden files, Windows' recycle bin, and the private folder of a run or a site."""
-    for file in sorted(folder.glob(f"*/**/*{SUFFIX}")):
+    for file in sorted(folder.glob(f"{within}/*{SUFFIX}")):
         names = file.relative_to(folder).parts
         if file.is_file() and not any(name[0] in ".$" or name == "private" for name in names):
             yield file
@@ -162,16 +162,24 @@ class SignedLink:
     party: Party
 
     def exchange(self, asking: Asking) -> list[Reply]:
-        signed = sign_request(self.party, asking.content, asking.sites)
-        asking = asking._replace(content=signed, limit=asking.limit + SEAL_BYTES)
+        signed, limit = sign_request(self.party, asking.content, asking.sites), asking.limit
+
+        def opened(content: bytes, sender: str | None) -> tuple[bytes, str]:
+            require_size(content, limit + SEAL_BYTES)
+            signer, answer = open_answer(self.party, content)
+            if sender not in (None, signer):
+                raise MedprivError(f"it is signed by {signer}")
+            return answer, signer
+
+        outer = asking._replace(
+            content=signed,
+            limit=limit + SEAL_BYTES,
+            read=lambda content, sender: asking.read(*opened(content, sender)),
+        )
         replies, faults = [], []
-        for source, content, sender in self.carrier.exchange(asking):
+        for source, content, sender in self.carrier.exchange(outer):
             try:
-                require_size(content, asking.limit)
-                signer, answer = open_answer(self.party, content)
-                if sender not in (None, signer):
-                    raise MedprivError(f"it is signed by {signer}")
-                replies.append(Reply(source, answer, signer))
+                replies.append(Reply(source, *opened(content, sender)))
             except MedprivError as error:
                 faults.append(f"{source}: {error}.")
         if faults:

@@ -80,6 +80,8 @@ class SiteConfig(Identities):
     cases: Place
     #: Holds teachers, stored updates and the log. It never leaves the site.
     folder: Place = Path("private")
+    #: Where the desk looks for requests, and puts the replies.
+    inbox: Place = Path("inbox")
     ledger: Place
     lifetime_epsilon: Positive | None
     lifetime_delta: Positive | None = Field(lt=1)
@@ -104,6 +106,11 @@ class SiteConfig(Identities):
     def keys(self) -> Path:
         """The folder also names the ledger, which is what keeps a mask from being used twice."""
         return self.folder / "site.keys"
+
+    @property
+    def writer(self) -> str:
+        """Tells this site's unfinished files from those of others who write in the same folder."""
+        return f"{self.name} {self.folder.resolve()}"
 
     @classmethod
     def load(cls, path: Path) -> Self:
