@@ -1,3 +1,4 @@
+import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -7,12 +8,19 @@ import pytest
 from medpriv import MedprivError
 from medpriv.protocol import signatures
 from medpriv.protocol.roster import COORDINATOR, Keys, Party, Roster
-from medpriv.protocol.signatures import open_answer, open_request, sign_answer
+from medpriv.protocol.signatures import (
+    Expired,
+    Misdirected,
+    issued,
+    open_answer,
+    open_request,
+    sign_answer,
+)
 
 KEYS = {name: Keys() for name in (COORDINATOR, "Nörth", "South")}
 ROSTER = Roster({name: keys.public for name, keys in KEYS.items()})
 HUB, NORTH, SOUTH = (Party(name, keys, ROSTER) for name, keys in KEYS.items())
-OTHER = Roster({**ROSTER.keys, "South": Keys().public})
+OTHER = Roster({**ROSTER.keys, "Nörth": Keys().public})
 sign_request = partial(signatures.sign_request, sites=ROSTER.sites)
 
 
@@ -44,8 +52,27 @@ def test_a_bad_request_is_refused_by_name(content, cause):
 def test_an_old_request_is_a_replay(monkeypatch):
     old, later = sign_request(HUB, b"ask"), time.time() + 31 * 24 * 3600
     monkeypatch.setattr(time, "time", lambda: later)
-    with pytest.raises(MedprivError, match="replayed"):
+    with pytest.raises(Expired):
         open_request(NORTH, old, 30)
+    assert open_request(NORTH, old, math.inf) == b"ask"
+    assert (later - issued(NORTH, old)) / (24 * 3600) == pytest.approx(31, abs=0.01)
+
+
+def test_the_rosters_other_lines_may_change():
+    grown = Roster({**OTHER.keys, "East": Keys().public})
+    for signing, opening in ((ROSTER, grown), (grown, ROSTER)):
+        request = sign_request(replace(HUB, roster=signing), b"ask")
+        answer = sign_answer(replace(SOUTH, roster=signing), b"sum")
+        assert open_request(replace(SOUTH, roster=opening), request, 1) == b"ask"
+        assert open_answer(replace(HUB, roster=opening), answer) == ("South", b"sum")
+    with pytest.raises(Misdirected):
+        open_request(Party("East", Keys(), grown), sign_request(HUB, b"ask"), 1)
+
+
+def test_an_answer_does_not_open_at_another_coordinator():
+    elsewhere = Roster({**ROSTER.keys, COORDINATOR: (keys := Keys()).public})
+    with pytest.raises(MedprivError, match="replayed"):
+        open_answer(Party(COORDINATOR, keys, elsewhere), sign_answer(SOUTH, b"sum"))
 
 
 def test_no_changed_byte_changes_what_opens():
