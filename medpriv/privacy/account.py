@@ -20,9 +20,13 @@ from medpriv.privacy.records import Answer, Cap, Position, Purpose, Run
 from medpriv.privacy.register import Register, standing_register
 from medpriv.privacy.site_statement import SiteStatement
 from medpriv.privacy.view import View
-from medpriv.support.errors import BudgetError, MedprivError
+from medpriv.support.errors import BudgetError, MedprivError, WithdrawnError
 
 _LARGE_ANSWER = 2**15
+_WITHDRAWN = (
+    "A patient of this run has just withdrawn, so it has stopped. Resume it, and it goes on "
+    "without them. Nothing is spent twice."
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class LedgerBinding:
         budget.verify()
         self.register.require_writable()
         account = Account(self, Run(run, budget, str(purpose), about=self.about))
+        account._withdrawals = self.withdrawals()
         account.histories = account.require_room()
         return account
 
@@ -82,6 +87,17 @@ class LedgerBinding:
             whole, listed = view.history(self._places().values()), self.with_listed()
             each = listed.histories() if listed.patients else []
             return [whole, *(history for history in each if not history.exposures)]
+
+    def withdrawals(self) -> int:
+        """Count those on record, whoever they are of, so that a new one can be noticed."""
+        with self.view():
+            return len(self.register.withdrawals)
+
+    def withdrawn(self) -> list[Person]:
+        """Return those of the patients who have withdrawn."""
+        with self.view() as view:
+            histories = view.histories(self.patients) if self.register.withdrawals else []
+        return [patient for each in histories if each.withdrawals for patient in each.patients]
 
     def adopt(self) -> None:
         """Have the runs of earlier formats that count for these patients here follow them."""
@@ -131,6 +147,8 @@ class Account:
     #: What its patients will have spent with it, as of when it was admitted.
     histories: Sequence[History] = ()
     _is_entered: bool = False
+    #: How many withdrawals the register had when the run's patients were last checked.
+    _withdrawals: int = 0
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -183,6 +201,8 @@ class Account:
         is_charged, own, histories = self.position().released > 0, self._entry(first or run), []
         start = self._start and self._entry(self._start)
         for history in binding.histories():
+            if is_protected and binding.patients and history.withdrawals:
+                raise WithdrawnError(_WITHDRAWN)
             new = same = [entry for entry in history.entries if entry.id == run.id]
             if not (first and any(e.ledger == own.ledger or not e.counts_apart for e in same)):
                 self._require_no_other_answer(same)
@@ -225,6 +245,7 @@ class Account:
         """Return the answer that brought the run to this many noisy sums, if it is that far."""
         if not self._has_ledger:
             return None
+        self._require_nobody_left()
         with self.ledger.tables() as tables:
             answer = tables.answer(self.run.id, released)
         if answer:  # A crash may have come between the charge and this note.
@@ -250,6 +271,7 @@ class Account:
         # A step in the home's own ledger is not counted there too: one backup holds both.
         is_counted = answer or not self.ledger.path.is_relative_to(register.home)
         with register.locked() if is_counted else nullcontext():
+            self._require_nobody_left()
             count = register.journal.count(self._counter) if is_counted else 0
             with self.ledger.tables(write=True) as tables:
                 if (position := tables.position(run.id)).released < count:
@@ -303,6 +325,19 @@ class Account:
             )
         if after not in (None, position.released):
             raise MedprivError("it asks for a round before the earlier ones")
+
+    def _require_nobody_left(self) -> None:
+        """Refuse a sum that may hold a patient who withdrew while the run was at work."""
+        binding, register = self.binding, self.binding.register
+        with register.journal.reading():
+            if not (new := register.withdrawals[self._withdrawals :]):
+                return
+            # A pooled run lists its patients in their sites' ledgers.
+            theirs = register.listings.runs_of((each.marks for each in new), None)
+            runs = {register.entries[at].id for places in theirs for at in places if at >= 0}
+            if binding.withdrawn() if binding.patients else self.run.id in runs:
+                raise WithdrawnError(_WITHDRAWN)
+            self._withdrawals += len(new)
 
     def _require_not_lost(self) -> None:
         """Refuse a run that this ledger once held, unless that was a copy at another site."""

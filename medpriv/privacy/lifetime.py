@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from medpriv.privacy.budget import ORDERS, EarlierRelease, Exposure, GaussianFilter, RenyiFilter
 from medpriv.privacy.people import Person
-from medpriv.privacy.records import Cap, Run
+from medpriv.privacy.records import Cap, Run, Withdrawn
 from medpriv.support.errors import BudgetError
 
 _ROUND_OFF, _USUAL_DELTA = 1 + 1e-12, 1e-5
@@ -74,6 +74,8 @@ class History:
     patients: Sequence[Person] = field(default=(), repr=False)
     #: Their runs that count for nothing, because an operator said that they never left.
     set_aside: tuple[Entry, ...] = ()
+    #: The notes that they have withdrawn, oldest first.
+    withdrawals: tuple[Withdrawn, ...] = ()
 
     def has(self, study: str) -> bool:
         return any(entry.study == study for entry in self.entries)
@@ -110,6 +112,11 @@ class History:
             return History((*self.entries, more))._passed_cap() is not None
 
         return bisect_left(range(1, round(100 * min(caps)) + 1), True, key=is_refused) / 100
+
+    def left(self, *caps: Cap) -> float:
+        """Return the ``room`` under their runs' caps and these."""
+        limits = [cap.epsilon or math.inf for cap in caps]
+        return min([self.room() if self.entries else math.inf, *limits])
 
     def require_unexposed(self) -> None:
         for run in (entry.run for entry in self.exposures):

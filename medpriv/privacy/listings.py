@@ -1,7 +1,8 @@
 """The register's index from people to their runs.
 
 A listing is one patient as some runs knew them. Listings that share a mark are one person, and so
-on through any chain of them. Runs are named by their places in the register.
+on through any chain of them. Runs are named by their places in the register. A withdrawal is found
+as a run is, and has a negative place.
 """
 
 import struct
@@ -69,6 +70,16 @@ class Listings:
                     followed |= dict.fromkeys(chain, runs)
                 own.add(followed[number])
             yield own.pop() if len(own) == 1 else frozenset[int]().union(*own)
+
+    def marks_of(self, marks: Marks, hospitals: Hospitals) -> set[str]:
+        """Return all that one person is listed by, without the IDs that other hospitals gave."""
+        chains = (self._chain(number, hospitals) for number in {*self._matches(marks, hospitals)})
+        return {
+            mark
+            for number in set[int]().union(*chains)
+            for mark in self._listings[number][1]
+            if self._is_from(number, hospitals) or not mark.startswith((ID, DICOM_ID))
+        }
 
     def twins(self, people: Sequence[Marks], hospitals: Hospitals) -> tuple[int, int] | None:
         """Find two people whose files an earlier run gave to one patient.

@@ -82,6 +82,26 @@ class Run:
         return "study" in self.about and not self.is_sent
 
 
+class Withdrawn(NamedTuple):
+    """A note that a person has withdrawn, as ledgers and the register keep it."""
+
+    #: All that they were then known by. No ID is kept.
+    marks: tuple[str, ...]
+    date: str
+    by: str
+    reason: str = ""
+    #: The ledger and the name of the hospital whose IDs these are, if it answers on its own.
+    hospital: str = ""
+    site: str = ""
+
+    @classmethod
+    def read(cls, note: Mapping[str, Any]) -> "Withdrawn":
+        return cls(**note["withdrawn"] | {"marks": tuple(note["withdrawn"]["marks"])})
+
+    def note(self) -> dict[str, Any]:
+        return {"withdrawn": self._asdict() | {"marks": list(self.marks)}}
+
+
 class Answer(NamedTuple):
     """What a round gave, and the hash of what was asked in it."""
 

@@ -27,7 +27,7 @@ from medpriv.privacy.lifetime import Entry
 from medpriv.privacy.listings import Listings
 from medpriv.privacy.people import Marks, is_keyed
 from medpriv.privacy.provenance import Provenance, distinct
-from medpriv.privacy.records import Cap, Purpose, Run, RunRow, now
+from medpriv.privacy.records import Cap, Purpose, Run, RunRow, Withdrawn, now
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import writing
 
@@ -168,6 +168,16 @@ class Register:
                         tables.add_note(self.set_aside[study])
             return own
 
+    def note_withdrawal(self, withdrawn: Withdrawn, path: Path, runs: Iterable[str]) -> int:
+        """Copy a withdrawal to a ledger that lacks it, and count the answers that this deletes."""
+        with self.locked():
+            self.note_path(path)
+            with Ledger(path).tables(write=True) as tables:
+                if withdrawn.note() in tables.notes():
+                    return 0
+                tables.add_note(withdrawn.note())
+                return sum(tables.drop_large_answers(run, 0) for run in runs)
+
     def require_not_set_aside(self, studies: Iterable[str]) -> None:
         self.read()
         for study in self.set_aside.keys() & {*studies}:
@@ -189,6 +199,8 @@ class Register:
         self.hospitals: dict[str, set[str]] = defaultdict(set)
         #: Who set each study aside, and when.
         self.set_aside: dict[str, Fact] = {}
+        #: In ``listings``, the first has the place -1, the second -2, and so on.
+        self.withdrawals: list[Withdrawn] = []
         #: The runs that drew seeded noise.
         self.insecure: set[str] = set()
         self._lists: set[tuple[str, str, str]] = set()
@@ -224,13 +236,15 @@ class Register:
             is_settled = abs(time.time_ns() - status.st_mtime_ns) > _TICK_NS
             with (ledger := Ledger(path, only_to_read=True)).tables() as tables:
                 lists, notes = tables.lists(), tables.notes()
-            if lists:
+            if lists or notes:
                 self.note_path(path)
             news = [each for each in lists.items() if (ledger.id, *each) not in self._lists]
             for at in range(0, len(news), _COPIED_AT_ONCE):
                 self._copy(ledger, dict(news[at : at + _COPIED_AT_ONCE]))
             for note in notes:
                 if "set_aside" in note and note["set_aside"] not in self.set_aside:
+                    self.note(note)
+                if "withdrawn" in note and Withdrawn.read(note) not in self.withdrawals:
                     self.note(note)
             self._found[path] = stamp if is_settled else None, ledger.id
             self._paths[ledger.id].add(path)
@@ -271,6 +285,12 @@ class Register:
             self._products.append((fact["made"], numbers))
         elif "set_aside" in fact:
             self.set_aside[fact["set_aside"]] = fact
+        elif "withdrawn" in fact:
+            self.withdrawals.append(own := Withdrawn.read(fact))
+            listed = self.listings.encode(own.hospital, [own.marks])
+            self.listings.add(own.hospital, *listed, [-len(self.withdrawals)])
+            if own.site:
+                self.hospitals[own.site].add(own.hospital)
         elif "insecure" in fact:
             self.insecure.add(fact["insecure"])
         else:

@@ -142,13 +142,15 @@ class Tables:
             self._store(run, charge.released, answer)
         self._update(row, row.after(charge))
 
-    def drop_large_answers(self, run: str, larger_than: int) -> None:
+    def drop_large_answers(self, run: str, larger_than: int) -> int:
         """Keep only what was asked in those rounds, so that none can be answered again."""
         self._migrate()
+        self._db.execute("PRAGMA secure_delete = ON")
         query = "SELECT released FROM charges WHERE run = ? AND length(answer) > ?"
-        for (released,) in self._db.execute(query, (run, larger_than)).fetchall():
+        for (released,) in (found := self._db.execute(query, (run, larger_than)).fetchall()):
             if answer := self.answer(run, released):
                 self._store(run, released, answer._replace(values=None))
+        return len(found)
 
     @property
     def _header(self) -> tuple[object, ...]:

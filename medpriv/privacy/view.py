@@ -1,6 +1,7 @@
 """Which of the register's runs count for the patients of one ledger."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,8 @@ from medpriv.privacy.listings import Hospitals
 from medpriv.privacy.people import Marks, Person
 from medpriv.privacy.register import Register
 from medpriv.support.errors import MedprivError
+
+_DATE = attrgetter("date")
 
 
 class View:
@@ -48,14 +51,20 @@ class View:
         return [self.history(places | self._unlisted, own) for places, own in groups.items()]
 
     def history(self, places: Iterable[int], patients: Sequence[Person] = ()) -> History:
-        entries, aside = map(self._register.entries.__getitem__, sorted(places)), []
+        first = bisect_left(places := sorted(places), 0)
+        withdrawals = sorted((self._register.withdrawals[~at] for at in places[:first]), key=_DATE)
+        entries, aside = map(self._register.entries.__getitem__, places[first:]), []
         counted = sorted(entries, key=attrgetter("started"))
         if len(set(map(attrgetter("id"), counted))) < len(counted):
             counted = _once_each(counted)
         if studies := self._register.set_aside:
             aside = [entry for entry in counted if entry.study in studies]
             counted = [entry for entry in counted if entry.study not in studies]
-        return History(tuple(counted), patients, tuple(aside))
+        return History(tuple(counted), patients, tuple(aside), tuple(withdrawals))
+
+    def marks_of(self, patient: Person) -> set[str]:
+        """Return every mark that the record ties to a patient. A stranger has none."""
+        return self._register.listings.marks_of(self._marks(patient), self._hospitals)
 
     def require_distinct(self, patients: Sequence[Person]) -> None:
         if twins := self._register.listings.twins([p.marks for p in patients], self._hospitals):

@@ -13,6 +13,7 @@ from medpriv.features.settings import FeatureSpec
 from medpriv.features.tokens import Features
 from medpriv.rounds.messages import Tensors
 from medpriv.rounds.plan import TrainingRequest
+from medpriv.site.forgetting import cache_name
 from medpriv.site.workers import Workers
 from medpriv.support.files import write_atomically
 from medpriv.support.progress import Progress, no_progress
@@ -54,7 +55,7 @@ class SiteData:
 
     def patient_cache(self, cache: Path, patient: str) -> Path:
         """Return the folder for all that is kept of one patient during a plan."""
-        return cache / digest(patient.casefold())[:16]
+        return cache / cache_name(patient)
 
     def counting(
         self, items: Iterable[_Item], total: int, what: str = "Patients"

@@ -5,7 +5,7 @@ import math
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,6 @@ from medpriv.features.backbone import find_backbone
 from medpriv.models.cost import ScanSizes, SiteSizes, preparing
 from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.accounting import check_target
-from medpriv.privacy.records import Cap
 from medpriv.protocol.roster import Party
 from medpriv.rounds.halves import cost_at_site
 from medpriv.rounds.messages import Question
@@ -23,17 +22,18 @@ from medpriv.rounds.site import SiteRun
 from medpriv.site.config import LargestScan, SiteConfig
 from medpriv.site.data import SiteData
 from medpriv.site.policy import check_cost
+from medpriv.site.roll import Roll
 from medpriv.site.site import Site
+from medpriv.site.withdrawal import forget_at_site, mend_ledger
 from medpriv.site.workers import Workers
-from medpriv.support.errors import MedprivError
-from medpriv.support.files import exclusive_folder, read_json, write_json
+from medpriv.support.errors import MedprivError, WithdrawnError
+from medpriv.support.files import exclusive_folder
 from medpriv.support.names import identity
 from medpriv.support.progress import Progress, no_progress
 from medpriv.support.scratch import lasting_scratch
 from medpriv.volumes.checks import Finding, survey_cases
 from medpriv.volumes.manifest import PRIVATE_SPLITS, raise_faults, read_manifest
 
-FORMAT = 1
 _LEAST_SECONDS, _TIME_MARGIN, _DAY = 2.0, 2, 24 * 3600
 _SLOW_ROUND = (
     "Warning: a round took %.3g seconds, but was allowed %.3g, so its timing may say something "
@@ -54,15 +54,20 @@ class SiteService(Site):
                 "medpriv keys --help, or set policy.unsigned: true to answer whoever asks."
             )
         super().__init__(config.policy, self._open, party)
-        self.config, self.progress, self._listed = config, progress, b""
+        self.config, self.progress, self._listed = config, progress, (b"", 0)
+        #: How many withdrawals were on record when the folder was last cleared of them.
+        self._forgotten = 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Hold the site's folder. What abandoned plans had prepared is cleared away."""
+        """Hold the site's folder. What abandoned plans and withdrawals left is cleared away."""
         with exclusive_folder(self.config.folder, self.config.folder / "scratch"):
             for plan in self.cache.iterdir():
                 if time.time() - plan.stat().st_mtime > self.policy.max_age_days * _DAY:
                     shutil.rmtree(plan)
+            if (count := (roll := Roll.of(self.config)).ledger.withdrawals()) != self._forgotten:
+                forget_at_site(roll, is_locked=True)
+                self._forgotten = count
             yield
 
     @cached_property
@@ -71,14 +76,8 @@ class SiteService(Site):
 
     @cached_property
     def ledger(self) -> LedgerBinding:
-        """The site's folder remembers its ledger, so that a lost one is not quietly replaced."""
-        config, note = self.config, self.config.folder / "site.json"
-        cap = Cap.given(config.lifetime_epsilon, config.lifetime_delta)
-        if not note.exists():
-            first = LedgerBinding(config.ledger, cap).open()
-            write_json(note, {"format": FORMAT, "ledger": first.id})
-        binding = LedgerBinding(config.ledger, cap, read_json(note, version=FORMAT)["ledger"])
-        binding.open()
+        config, roll = self.config, Roll.of(self.config)
+        binding = replace(roll.ledger, known_id=roll.opened().id)
         known = {entry.run.id[:32] for entry in binding.entries()}
         if any(each.name not in known for each in config.folder.glob("studies/*/answered/[!.]*")):
             raise MedprivError(
@@ -88,9 +87,11 @@ class SiteService(Site):
         return binding
 
     def admit(self, question: Question) -> SiteRun:
-        """A live site reads a changed manifest again, since a patient may have withdrawn."""
-        cases = self.config.cases
-        if (listed := cases.read_bytes() if cases.is_file() else b"") != self._listed:
+        """A live site looks at its patients again after a withdrawal, or a changed manifest."""
+        cases, withdrawals = self.config.cases, Roll.of(self.config).ledger.withdrawals()
+        if (
+            listed := (cases.read_bytes() if cases.is_file() else b"", withdrawals)
+        ) != self._listed:
             self._run, self._listed = None, listed
         return super().admit(question)
 
@@ -99,7 +100,7 @@ class SiteService(Site):
         started, allowed = time.monotonic(), self.config.round_seconds or _LEAST_SECONDS
         try:
             run = self.admit(question := self.read(content))
-            allowed = self.config.round_seconds or self._seconds_for(question, run.plan)
+            allowed = self.seconds_for(question, run.plan)
             return self.answer(question, run)
         finally:
             if (taken := time.monotonic() - started) > allowed:
@@ -107,11 +108,20 @@ class SiteService(Site):
             time.sleep(-taken % allowed)
 
     def answer(self, question: Question, run: SiteRun) -> bytes:
-        with run.data.workers:
+        """If a patient withdraws during the round, it is worked out again without them."""
+        with suppress(WithdrawnError), run.data.workers:
             return super().answer(question, run)
+        self._run = None
+        return self.answer(question, self.admit(question))
 
-    def _seconds_for(self, question: Question, plan: Plan) -> float:
-        """Allow for a lot with every patient, whose scans are all as large as was declared."""
+    def seconds_for(self, question: Question, plan: Plan) -> float:
+        """Return the time that an admitted round is allowed.
+
+        Unless the config sets it, allow for a lot with every patient, whose scans are all as large
+        as was declared.
+        """
+        if self.config.round_seconds:
+            return self.config.round_seconds
         round_ = plan.rounds[min(question.round, len(plan.rounds)) - 1]
         half, stage = question.method.load("site"), replace(round_.stage, rate=1.0)
         once, whole = half.cost(question.request, stage, self._declared)
@@ -141,9 +151,16 @@ class SiteService(Site):
         check_cost(cost(sizes), self.policy)
         # Both splits are checked, which finds one person's scan under two IDs.
         cases = [c for c in manifest.cases if c.site == config.name and c.split in PRIVATE_SPLITS]
-        survey = survey_cases(cases, len(task.channels), task, self.progress, config)
+        survey, gone = (roll := Roll.of(config)).surveyed(
+            cases, lambda own: survey_cases(own, len(task.channels), task, self.progress, config)
+        )
         survey.require_sound().warn()
-        own = [finding for finding in survey.findings if finding.case.split == split]
+        if self.ledger.withdrawals():
+            mend_ledger(roll)
+            forget_at_site(roll, gone)
+        if not (patients := {name: own for name, own in patients.items() if name not in gone}):
+            raise MedprivError(f"every {split} patient of {config.name} has withdrawn")
+        own = [finding for finding in survey.findings if finding.case.patient in patients]
         raise_faults(list(_too_large(own, largest)))
         #: What the work will really take. It is only for the operator.
         self.cost = cost(sizes._replace(scans=ScanSizes.mean([f.grid for f in own if f.grid])))
@@ -162,7 +179,13 @@ class SiteService(Site):
             progress=lambda *report: self.progress(*report),
         )
         starts = request.inherited.studies if request.inherited else ()
-        about = {"study": request.study, "starts": starts, "site": config.name, "sent": True}
+        about: dict[str, object] = {
+            "study": request.study,
+            "starts": starts,
+            "site": config.name,
+            "sent": True,
+        }
+        about["cover"] = question.cover.study.model_dump(mode="json")
         people = [survey.people[patient] for patient in patients]
         return data, replace(self.ledger, patients=people, about=about, inherited=request.inherited)
 

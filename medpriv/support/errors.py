@@ -12,3 +12,7 @@ class MedprivError(ValueError):
 
 class BudgetError(MedprivError):
     """A run or a noisy sum was refused because it would pass the privacy budget."""
+
+
+class WithdrawnError(MedprivError):
+    """A patient withdrew while a run was at work. It can go on without them."""

@@ -154,11 +154,11 @@ private_folder = ContextVar[Path | None]("private_folder", default=None)
 
 
 @contextmanager
-def exclusive_folder(folder: Path, scratch: Path) -> Iterator[None]:
+def exclusive_folder(folder: Path, scratch: Path, *, wait: bool = False) -> Iterator[None]:
     """Keep a private folder to this process. Its ``scratch`` is emptied before and after."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / ".lock", timeout=-1 if wait else 0)
     try:
         lock.acquire()
     except Timeout as error:
