@@ -36,6 +36,7 @@ _COMMANDS = {
     "coordinate": "run a study by files: write the request, then merge the sites' answers",
     "validate": "score models on the sites' validation patients; this spends privacy",
     "site": "answer a coordinator's request at a hospital; this spends privacy",
+    "desk": "serve a page on which a hospital's operator decides requests",
     "withdraw": "keep a patient out of every later round and study",
     "ledger": "show what patients have spent, or set aside a run that never left",
     "flare": "run a study live on NVFlare",

@@ -97,9 +97,8 @@ class RoundsCoordinator(Coordinator, CoordinatorHalf[_Request]):
         study, method = self.study, self.recipe.method
         checkpoint = self.maker.checkpoint("rounds").with_suffix(".medpriv")
         places = study.link, study.sizes, study.aggregator, checkpoint, study.progress
-        state, statement = Loop(
-            method, self, *places, Cover(study=self.recipe.study, warnings=self.warnings)
-        ).run()
+        cover = Cover(study=self.recipe.study, warnings=self.warnings)
+        state, statement = Loop(method, self, *places, cover).run()
         if method.split == "validation":
             statement = replace(statement, sites={}, validation=statement.sites)
         study.draft.mkdir(parents=True, exist_ok=True)

@@ -63,11 +63,7 @@ def heading_of(path: Path) -> dict[str, object]:
 
 def post(path: Path, content: bytes, writer: str) -> None:
     """Write a message, unless it is there whole."""
-    if not (
-        path.is_file() and path.stat().st_size == len(content) == len(own := path.read_bytes())
-    ):
-        own = b""
-    if own != content:
+    if not (path.is_file() and read_at_most(path, len(content)) == content):
         write_atomically(path, content, writer=writer)
 
 

@@ -48,7 +48,7 @@ class Watcher:
         inbox: Inbox,
         decide: Callable[[Item], None] = lambda item: None,
         tell: Callable[[str], None] = lambda text: None,
-        bars: Callable[[], AbstractContextManager[Progress]] = partial(nullcontext, no_progress),
+        bars: Callable[[], AbstractContextManager[Progress]] = lambda: nullcontext(no_progress),
     ) -> None:
         self._inbox, self._decide, self._tell, self._bars = inbox, decide, tell, bars
         self.faults: dict[str, str] = {}

@@ -82,11 +82,14 @@ def read_table(path: Path, known: Sequence[str]) -> Table:
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]], *, for_people: bool = True) -> None:
-    """Write rows. For people, text that a spreadsheet would run or convert gets a leading quote."""
+    write_atomically(path, table_bytes(rows, for_people=for_people))
+
+
+def table_bytes(rows: Iterable[Sequence[object]], *, for_people: bool = True) -> bytes:
+    """For people, text that a spreadsheet would run or convert gets a leading quote."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, row) if for_people else row for row in rows)
-    encoding = "utf-8-sig" if for_people else "utf-8"
-    write_atomically(path, text.getvalue().encode(encoding, "backslashreplace"))
+    return text.getvalue().encode("utf-8-sig" if for_people else "utf-8", "backslashreplace")
 
 
 def _as_text(cell: object) -> object:
