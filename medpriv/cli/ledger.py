@@ -74,6 +74,13 @@ def show_ledger(path: Path) -> None:
     say()
 
 
+def say_withdrawn(name: str, history: "History", already: str = "") -> None:
+    for note in history.withdrawals[:1]:
+        why = f" Reason: {note.reason}" if note.reason else ""
+        when = f"{note.date[:16]} UTC"
+        say(f"{name} has {already}withdrawn, as {note.by} recorded on {when}.{why}", "bold")
+
+
 def _show_patient(name: str, found: _Found) -> None:
     from medpriv.privacy.account import LedgerBinding
     from medpriv.privacy.people import Person
@@ -85,6 +92,7 @@ def _show_patient(name: str, found: _Found) -> None:
     asked = (LedgerBinding(path, patients=patients, about=about) for path in folders)
     histories = [history for each in asked for history in each.histories()]
     history = max(histories, key=lambda each: (each.added, len(each.set_aside)))
+    say_withdrawn(name, history)
     if entries := sorted((*history.entries, *history.set_aside), key=lambda each: each.started):
         show_table(list(map(_row, entries)))
         _show_total([history], [])
@@ -120,8 +128,7 @@ def _show_total(histories: "list[History]", caps: "list[Cap]") -> None:
         caps = [*caps, *(entry.cap for entry in most.entries)]
         epsilon = min(filter(None, (cap.epsilon for cap in caps)), default=None)
         delta = min(filter(None, (cap.delta for cap in caps)), default=None)
-        room = min(most.room(), epsilon or 0) if most.entries else epsilon
-        left = f"{room:g} left of {epsilon:g} for one more run" if epsilon else "no cap"
+        left = f"{most.left(*caps):g} left of {epsilon:g} for one more run" if epsilon else "no cap"
         say(f"Epsilon: {most.spent.epsilon:g} spent, {left}")
         say(f"Delta: {most.spent.delta:g} spent, " + (f"cap {delta:g}" if delta else "no cap"))
 

@@ -1,7 +1,7 @@
 """Which of a DataLoader's items belong to which patient."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,18 @@ class Cohort:
     changed_by_loading: dict[Hashable, str] = field(default_factory=dict)
     #: Keeps those objects alive, so that no others get their IDs.
     watched: list[object] = field(default_factory=list)
+    #: How many more the run began with, who have withdrawn since. They are empty records.
+    empty: int = 0
+
+    @property
+    def count(self) -> int:
+        return len(self.patients) + self.empty
+
+    def without(self, places: Collection[int], empty: int) -> "Cohort":
+        if not (kept := [at for at in range(len(self.ids)) if at not in places]):
+            raise MedprivError("Every patient of the training DataLoader has withdrawn.")
+        patients, ids = [self.patients[at] for at in kept], [self.ids[at] for at in kept]
+        return replace(self, patients=patients, ids=ids, empty=empty)
 
 
 def find_cohort(loader: object, given: PatientIds | None) -> Cohort:

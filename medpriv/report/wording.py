@@ -6,6 +6,12 @@ from medpriv.privacy.statement import Statement
 
 BY_GRADIENTS = "At every training step, each patient's influence was capped and noise was added."
 POOLED = "All its training scans and masks, to the machine on which they were pooled."
+WITHDRAWAL = (
+    "A patient who withdraws is kept out of every later round and study at their hospital, which "
+    "deletes the features and teachers that it made from them. That does not take them out of "
+    "what was already sent or released, nor out of models that are later built on it. The "
+    "guarantee of each private release still covers them."
+)
 _FORMS = {
     "site": "All the noise was added before any sum or model was passed on.",
     "secure_sum": "Secure sums left masked, with the site's share of the noise.",

@@ -102,15 +102,11 @@ class Roll:
         return {person.name for person in replace(self.ledger, patients=people).withdrawn()}
 
     def surveyed(
-        self,
-        cases: Sequence[Case],
-        survey: Callable[[Sequence[Case]], Survey],
-        still_checked: Callable[[Person], bool] = lambda person: False,
+        self, cases: Sequence[Case], survey: Callable[[Sequence[Case]], Survey]
     ) -> tuple[Survey, set[str]]:
         """Check the files, and name those who have withdrawn. One known by ID is not opened."""
         gone = self.withdrawn(self.named({case.patient for case in cases}))
-        unread = {person.name for person in self.named(gone) if not still_checked(person)}
-        found = survey([case for case in cases if case.patient not in unread])
+        found = survey([case for case in cases if case.patient not in gone])
         gone |= self.withdrawn([*found.people.values()])
         if gone:
             _log.warning("Warning: left out, as they have withdrawn: %s.", ", ".join(sorted(gone)))

@@ -13,6 +13,7 @@ from medpriv.models.settings import TrainingSpec
 from medpriv.privacy.provenance import Origin
 from medpriv.site.guards import Protected
 from medpriv.study.config_file import load_config
+from medpriv.study.consent import consenting, counted
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
 from medpriv.study.setups import Setup
 from medpriv.study.wiring import Wiring
@@ -24,6 +25,7 @@ from medpriv.volumes.manifest import Case, read_manifest, released_names
 
 # What the teachers were made from. The new vote has its own budget and scans.
 _TEACHER_PINS = ("method", "control", "classes, channels or spacing", PATIENTS_PIN)
+_NEW = "the new public scans"
 
 
 @dataclass(frozen=True)
@@ -66,27 +68,36 @@ class BatchVote(Setup):
             listed = read_manifest(source, sequences=task.channels, study=False)
             protected.require_public(source, listed.cases)
         scans = find_scans(self.inputs, folder.release, task.channels)
-        new = [Case("the new public scans", "", "public", scan.images, None) for scan in scans]
+        new = [Case(_NEW, "", "public", scan.images, None) for scan in scans]
         # Checking them together refuses a protected scan among the new ones.
-        survey = survey_cases((*protected.cases, *new), len(task.channels), task, progress, data)
+        rows, survey, emptied = consenting(
+            self.config,
+            replace(manifest, cases=(*protected.cases, *new)),
+            folder,
+            lambda cases: survey_cases(cases, len(task.channels), task, progress, data),
+        )
         survey.require_sound([scan.fault for scan in scans if scan.fault])
+        if new and not rows.split("public"):
+            raise MedprivError("A new scan is of a patient who has withdrawn. Take it out.")
         names = [scan.mask.relative_to(folder.release) for scan in scans]
         stated = read_json(home.release / "privacy.json", version=1).get("started_from", ())
         wiring = Wiring(
             self.config,
-            replace(manifest, cases=(*manifest.split("train"), *new)),
+            replace(manifest, cases=(*rows.split("train"), *new)),
             survey,
             folder,
             scratch,
             progress,
             earlier=home,
+            emptied=emptied,
             origins=TypeAdapter(tuple[Origin, ...]).validate_python(stated),
             label_names=released_names([scan.images[0] for scan in scans], names),
         )
         taught = {origin.sha256 for origin in wiring.public.origins if origin.of == "teachers"}
         if taught != {start.origin.sha256 for start in wiring.public.starts.values()}:
             raise MedprivError(f"teachers.weights is not the file that {home.root} started from.")
-        if home.changed(wiring.pins(), _TEACHER_PINS):
+        first = replace(wiring, manifest=counted(self.config, manifest, home))
+        if home.changed(first.pins(), _TEACHER_PINS):
             raise MedprivError(f"{path}: the patients or their files are not those of {home.root}.")
         return wiring
 

@@ -13,6 +13,7 @@ from medpriv.privacy.provenance import Provenance, weight_marks
 from medpriv.privacy.register import standing_register
 from medpriv.study.config import StudyConfig
 from medpriv.study.config_file import load_config
+from medpriv.study.consent import counted
 from medpriv.study.run_folder import RunFolder, began_early
 from medpriv.study.wiring import Wiring
 from medpriv.support.errors import MedprivError
@@ -63,6 +64,7 @@ def take_up(run: Path) -> None:
     if is_known and not began_early(folder.private):
         return
     manifest = config.data.declared(read_manifest(cases, sequences=config.data.channels))
+    manifest = counted(config, manifest, folder)
     survey = config.data.survey(manifest, no_progress).require_sound()
     wiring = Wiring(config, manifest, survey, folder, run)
     for exposure in wiring.exposures():

@@ -24,6 +24,7 @@ class _State(Stored):
     study: str = Field(pattern="^[0-9a-f]+$")
     pins: dict[str, str]
     ledgers: dict[str, str]
+    left_out: list[str] = Field(default_factory=list)
 
 
 def began_early(private: Path) -> bool:
@@ -46,6 +47,8 @@ class RunFolder:
         self._state = self.private / "run.json"
         self.study = secrets.token_hex(16)
         self.ledger_ids: dict[str, str] = {}
+        #: The marks of the IDs of those who had withdrawn before the run began.
+        self.left_out: list[str] = []
         self._pins: dict[str, str] | None = None
         self.inspect()
 
@@ -72,6 +75,7 @@ class RunFolder:
         if self._state.exists():
             state = _State.read(self._state, FORMATS)
             self.study, self._pins, self.ledger_ids = state.study, state.pins, state.ledgers
+            self.left_out = state.left_out
         elif (self.private / "sites").exists() or (self.private / "checkpoints").exists():
             raise MedprivError(f"{self._state} is missing. Restore it, or use another --output.")
 
@@ -97,5 +101,5 @@ class RunFolder:
     def start(self, pins: dict[str, str], ledger_ids: dict[str, str]) -> None:
         if not self.started:
             state = {"format": FORMAT, "study": self.study, "pins": pins, "ledgers": ledger_ids}
-            write_json(self._state, state)
+            write_json(self._state, state | {"left_out": self.left_out})
             self._pins, self.ledger_ids = pins, ledger_ids

@@ -2,7 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -12,13 +13,15 @@ from medpriv.protocol.links import Link
 from medpriv.protocol.roster import COORDINATOR, Party
 from medpriv.protocol.signatures import UNSIGNED_WARNING
 from medpriv.study.config import StudyConfig
+from medpriv.study.consent import Consenting, consenting, without
 from medpriv.study.inheritance import take_up_starts
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.wiring import Wiring
 from medpriv.support.devices import pick_device
 from medpriv.support.errors import MedprivError
 from medpriv.support.progress import Progress
-from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, parse_manifest
+from medpriv.volumes.checks import Survey
+from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, parse_manifest
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,15 @@ class Setup(ABC):
             take_up_starts(self.config)
         return wiring, self.coordinator(wiring)
 
+    def _checked(
+        self, manifest: Manifest, faults: Sequence[str], folder: RunFolder, progress: Progress
+    ) -> Consenting:
+        def survey(cases: Sequence[Case]) -> Survey:
+            rows = replace(manifest, cases=tuple(cases))
+            return self.config.data.survey(rows, progress).require_sound(faults)
+
+        return consenting(self.config, manifest, folder, survey)
+
 
 class OneMachine(Setup):
     """A study whose manifest holds every site's patients."""
@@ -59,13 +71,16 @@ class OneMachine(Setup):
         # A real run keeps its phantoms; a dry run's go with its scratch folder.
         path = data.manifest_path(folder.private if scratch == folder.scratch else scratch)
         manifest, faults = parse_manifest(path, sequences=data.channels)
-        survey = data.survey(manifest, progress).require_sound(faults)
-        if not (manifest := data.declared(manifest)).split(split):
+        kept, survey, emptied = self._checked(manifest, faults, folder, progress)
+        gone = {case.patient for case in manifest.cases} - {case.patient for case in kept.cases}
+        # One who was declared public is no empty record, but leaves as public rows do.
+        gone |= emptied & {case.patient for case in data.declared(manifest).split("public")}
+        if not (manifest := without(data.declared(manifest), gone)).split(split):
             work = "learn" if split == "train" else "score"
             raise MedprivError(
                 f"{path}: no row has split '{split}', so there is nothing to {work}."
             )
-        return Wiring(config, manifest, survey, folder, scratch, progress)
+        return Wiring(config, manifest, survey, folder, scratch, progress, emptied=emptied)
 
 
 @dataclass(frozen=True)
@@ -86,7 +101,7 @@ class Coordinated(Setup):
                 f"{manifest.path}: a coordinator's manifest holds only public and test rows. The "
                 "train and validation rows belong in each site's own."
             )
-        survey = data.survey(manifest, progress).require_sound(faults)
+        manifest, survey, _ = self._checked(manifest, faults, folder, progress)
         sites = self.link, self.simulated, _party(config)
         return Wiring(config, manifest, survey, folder, scratch, progress, *sites)
 

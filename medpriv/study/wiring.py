@@ -23,15 +23,17 @@ from medpriv.site.config import OwnPolicy
 from medpriv.site.data import SiteData
 from medpriv.site.guards import Protected
 from medpriv.site.site import Site
+from medpriv.site.withdrawal import forget_in
 from medpriv.site.workers import Workers
 from medpriv.study.config import StudyConfig
+from medpriv.study.consent import roll_of, without
 from medpriv.study.run_folder import PATIENTS_PIN, RunFolder
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import file_name
 from medpriv.support.progress import Progress, no_progress
 from medpriv.support.spec import digest
 from medpriv.volumes.checks import Survey
-from medpriv.volumes.manifest import PRIVATE_SPLITS, Manifest, mask_names, released_names
+from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, Manifest, mask_names, released_names
 from medpriv.volumes.scans import Task
 from medpriv.volumes.sequences import unnamed_channels
 
@@ -57,6 +59,8 @@ class Wiring:
     earlier: RunFolder | None = None
     origins: tuple[Origin, ...] | None = None
     label_names: Sequence[Path] = ()
+    #: Those who have withdrawn since the run began. They are still counted, and never read.
+    emptied: frozenset[str] = frozenset()
 
     @property
     def home(self) -> RunFolder:
@@ -137,7 +141,7 @@ class Wiring:
         """The ledgers of the sites on this machine, by split and then by file name."""
 
         def of(split: str) -> dict[str, LedgerBinding]:
-            sites = {file_name(site): own for site, own in self.manifest.sites(split).items()}
+            sites = {file_name(site): own for site, own in self._present(split).items()}
             ledgers = {name: self._ledger(name, patients) for name, patients in sites.items()}
             return {n: replace(own, inherited=self.public.inherited) for n, own in ledgers.items()}
 
@@ -189,7 +193,7 @@ class Wiring:
         }
 
     def site_data(self, name: str, split: str, workers: Workers) -> SiteData:
-        sites, config = self.manifest.sites(split), self.config
+        sites, config = self._present(split), self.config
         backbones = [
             str(b) for folder in config.validation.models for b in folder.rglob("backbone")
         ]
@@ -212,14 +216,27 @@ class Wiring:
         )
 
     def _open(self, name: str, workers: Workers, asked: Question) -> tuple[SiteData, LedgerBinding]:
-        split = asked.method.split
-        return self.site_data(name, split, workers), self.ledgers[split][file_name(name)]
+        data = self.site_data(name, split := asked.method.split, workers)
+        if self.emptied or self.folder.left_out:  # The withdrawal may not have found this folder.
+            roll = roll_of(self.config)
+            forget_in(roll, [data.folder], roll.withdrawn([*self.survey.people.values()]))
+        return data, self.ledgers[split][file_name(name)]
+
+    def _present(self, split: str) -> dict[str, dict[str, list[Case]]]:
+        """Return the cases of those who have not withdrawn, by site and then by patient."""
+        sites = without(self.manifest, self.emptied).sites(split)
+        for site in self.manifest.sites(split).keys() - sites:
+            raise MedprivError(f"Every {split} patient of {site} has withdrawn. Start a new run.")
+        return sites
 
     def _local_site(self, name: str, request: TrainingRequest) -> Any:
         members, ledger = self.ledgers["train"], self._ledger(POOLED)
         if not self.config.own.is_pooled:
             members, ledger = {}, members[file_name(name)]
         data, half = self.site_data(name, "train", Workers(1)), self.config.record.load("site")
+        own = (c for c in self.manifest.split("train") if members or c.site == name)
+        empty = {case.patient: () for case in own if case.patient in self.emptied}
+        data = replace(data, patients={**data.patients, **empty})
         return half(request, data, ledger, [*members.values()], self.folder.private / "checkpoints")
 
     @property
@@ -276,7 +293,10 @@ class Wiring:
         elif (self.has_patients or name == EXPOSED) and not path.exists():
             path = register.ledgers(privacy.cap() if name == POOLED else cap) / path.name
         starts = self.starts if patients and name != EXPOSED else []
-        about = {"study": self.folder.study, "starts": starts}
+        about: dict[str, Any] = {"study": self.folder.study, "starts": starts}
+        if patients:  # For a withdrawal: who got the release, and where the teachers are.
+            about["cover"] = self.config.study.model_dump(mode="json")
+            about["folder"] = str(home.private.resolve())
         people = [self.survey.people[patient] for patient in patients]
         return LedgerBinding(path, cap, home.ledger_ids.get(name), people, register, about)
 

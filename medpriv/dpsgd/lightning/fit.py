@@ -59,11 +59,19 @@ class UsersFit(Fit):
 
     @cached_property
     def cohort(self) -> Cohort:
-        return find_cohort(self.takeover.their_loader(), self._options.patient_ids)
+        """Those who have withdrawn are left out. A resumed run goes on counting them."""
+        record = self._options.record
+        cohort = find_cohort(self.takeover.their_loader(), self._options.patient_ids)
+        people = [person_of(each, record.cohort) for each in cohort.ids]
+        gone, empty = self.ranks.from_first(lambda: record.withdrawn(people, self.saved))
+        if gone:
+            names = ", ".join(sorted(person.name or "a patient" for person in gone))
+            warnings.warn(f"Left out, as they have withdrawn: {names}.", stacklevel=2)
+        return cohort.without({at for at, each in enumerate(people) if each in gone}, empty)
 
     @property
     def rate(self) -> float:
-        by_batch = min(1.0, self.cohort.batch_size / len(self.cohort.patients))
+        by_batch = min(1.0, self.cohort.batch_size / self.cohort.count)
         return self._options.settings.sampling_rate or by_batch
 
     def open_run(self) -> PrivateRun:
@@ -73,7 +81,7 @@ class UsersFit(Fit):
         if not options.validate:
             monitored = refusals.monitored_metrics(self.trainer)
             refusals.check_steering(monitored, private=monitored)
-        cohort, patients = self.cohort, len(self.cohort.patients)
+        cohort, patients = self.cohort, self.cohort.count
         check_target(settings.epsilon, settings.delta, patients)
         plan = digest([settings.digest(), self.rate, patients, self.total_steps])
         ranks.from_all(lambda: check_items(cohort))
@@ -90,7 +98,7 @@ class UsersFit(Fit):
         if note["run"] == self.saved.get("run"):
             schedule.state |= self.saved["schedule"]
         people, accounts = [person_of(each, options.record.cohort) for each in cohort.ids], []
-        if len({person.marks for person in people}) < patients:
+        if len({person.marks for person in people}) < len(people):
             raise MedprivError("Some patient_ids differ only in case, spaces or type. Unify them.")
 
         def admit() -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,17 @@ class Record:
         note = {"run": secrets.token_hex(16), "plan": plan, "steps": steps, "behind": behind}
         made = [each.model_dump(mode="json") for each in distinct(starts)]
         return note | {"starts": made, "ledgers": [*paths, str(self._usual)]}
+
+    def withdrawn(self, patients: Sequence[Person], saved: Note) -> tuple[set[Person], int]:
+        """Return those who have withdrawn, and how many a checkpoint's run must count as empty."""
+        register = self.register
+        binding = LedgerBinding(self._usual, patients=patients, register=register)
+        gone = {*binding.withdrawn()}
+        with register.journal.reading():
+            places = (at for at, each in enumerate(register.entries) if each.id == saved.get("run"))
+            listed = [Person("", marks) for marks in register.listings.patients_in(places)]
+        empty = len(replace(binding, patients=listed).withdrawn())
+        return gone, empty if len(patients) - len(gone) + empty == saved.get("patients") else 0
 
     def account(self, note: Note, budget: Budget, patients: Sequence[Person]) -> Account:
         binding, register = self._binding(note, patients), self.register

@@ -12,6 +12,7 @@ METHOD = Method(
         "forecast": "forecast:PateForecast",
         "later": "coordinator:LaterVote",
         "deal": "site:hands_at",
+        "forget": "deal:forget",
     },
     purpose="PATE vote",
     how="Teacher models inside each site voted on public scans. Noise was added to the votes, and "

@@ -66,7 +66,8 @@ def _hands(path: Path, patients: Mapping[str, Sequence[Case]]) -> dict[str, list
         if not (patient := known.get(identity(row["patient"]).casefold())):
             faults.append(
                 f"{at}: {row['patient']} is not one of this site's train patients, so no ledger "
-                "would be charged for them. Add their rows to the manifest."
+                "would be charged for them. Add their rows to the manifest. If they have "
+                f"withdrawn, train {teacher} again without them."
             )
         elif teacher_of.setdefault(patient, teacher) != teacher:
             faults.append(

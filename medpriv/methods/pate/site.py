@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medpriv.methods.pate.deal import Hand, load_or_deal
+from medpriv.methods.pate.deal import DEAL, TEACHERS, Hand, load_or_deal, note_weights
 from medpriv.methods.pate.outside import outside_teachers
 from medpriv.methods.pate.request import VoteRequest, voted_shape
 from medpriv.methods.pate.teachers import Teacher, Voting
@@ -27,7 +27,7 @@ from medpriv.support.files import write_atomically
 from medpriv.support.spec import digest
 from medpriv.volumes.store import StoredScan, stored_bytes
 
-_MOST_CELLS, _DEAL = 2**24, "deal.json"
+_MOST_CELLS = 2**24
 
 
 class PateSite(SiteHalf[VoteRequest]):
@@ -65,7 +65,7 @@ class PateSite(SiteHalf[VoteRequest]):
         deque(request.images_in(setup), 0)
         if request.originals:
             deque(chain(*(teacher.predict(()) for teacher in self._teachers(Path()))), 0)
-        elif (self.data.folder / _DEAL).exists():  # The first ledgers do not list their patients.
+        elif (self.data.folder / DEAL).exists():  # The first ledgers do not list their patients.
             hands_at(self.data, request.teachers.count(len(self.data.patients)))
 
     def prepare(self, stage: Stage, setup: Tensors, cache: Path) -> None:
@@ -73,9 +73,9 @@ class PateSite(SiteHalf[VoteRequest]):
         self._voters = self._teachers(cache)
         if self._start:
             write_atomically(self._start_file(cache), tensor_bytes(self._start))
-        untrained = [
-            each for each in self._voters if isinstance(each, Teacher) and not each.is_ready()
-        ]
+        if own := [each for each in self._voters if isinstance(each, Teacher)]:
+            note_weights(self.data.folder / DEAL, [each.weights for each in own])
+        untrained = [each for each in own if not each.is_ready()]
         trained = self.data.workers.map(Teacher.train, untrained)
         deque(self.data.counting(trained, len(untrained), "Teachers"), 0)
 
@@ -93,7 +93,7 @@ class PateSite(SiteHalf[VoteRequest]):
                 raise MedprivError("it asks for this site's own teachers, and its config has none")
             return outside_teachers(data.outside, request, patients)
         spec = request.teachers
-        places, device = (data.folder / "teachers", cache), (data.accelerator, data.precision)
+        places, device = (data.folder / TEACHERS, cache), (data.accelerator, data.precision)
         start, teachers = self._start_file(cache) if request.start_sha256 else None, []
         for hand in hands_at(data, spec.count(len(patients))):
             cases = tuple(case for patient in hand.patients for case in patients[patient])
@@ -105,4 +105,4 @@ class PateSite(SiteHalf[VoteRequest]):
 
 
 def hands_at(data: SiteData, teachers: int) -> list[Hand]:
-    return load_or_deal(data.folder / _DEAL, data.patients, teachers, Randomness())
+    return load_or_deal(data.folder / DEAL, data.patients, teachers, Randomness())
