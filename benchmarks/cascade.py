@@ -8,16 +8,20 @@ command can be stopped and repeated. ``--only heart-8:0 lgg-8:alone`` measures s
 
 "Alone" is the largest site without privacy: its patients' own masks teach the finder, the heads and
 the student, and no other site takes part.
+
+``--only heart-8:lost12`` has the largest site fall silent for good in round 12 of the 24.
 """
 
 import argparse
 import csv
 from collections import Counter, defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from backbone import clear_slabs, computed_once, without_noise
@@ -25,6 +29,7 @@ from shared import dice_in, kept, throwaway
 
 from medpriv import run_study
 from medpriv.models.model import Segmenter
+from medpriv.protocol.links import Asking, MemoryLink, Reply
 from medpriv.study.config_file import STOCK, load_config
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.scans import read_image
@@ -60,6 +65,19 @@ def without_public_masks(source: Path, target: Path) -> Path:
     return target
 
 
+@contextmanager
+def losing(cases: Path, first_missed: int) -> Iterator[None]:
+    sites, exchange = read_manifest(cases).sites(), MemoryLink.exchange
+    largest = max(sites, key=lambda name: len(sites[name]))
+
+    def lossy(link: MemoryLink, asking: Asking) -> list[Reply]:
+        heard = {*asking.sites} - {largest} if asking.round >= first_missed else asking.sites
+        return exchange(link, asking._replace(sites=heard))
+
+    with mock.patch.object(MemoryLink, "exchange", lossy):
+        yield
+
+
 def ejection_error(model: Segmenter, cases: Path) -> float:
     """Return the mean absolute error in the left ventricle's ejection fraction, in points."""
     volumes = defaultdict(list)
@@ -78,10 +96,12 @@ def run_once(row: str, kind: str, data: Path) -> dict[str, Any]:
         cases = without_public_masks(source, folder / "cases.csv")
         settings = {"data.cases": cases, "privacy.epsilon": float(epsilon)}
         settings |= {"site": {"privacy.trust": "site"}, "control": {"control": True}}.get(kind, {})
-        release = run_study(
-            config, folder / "run", settings | (alone(config, cases) if kind == "alone" else {})
-        )
+        settings |= alone(config, cases) if kind == "alone" else {}
+        with losing(cases, int(kind[4:])) if kind.startswith("lost") else nullcontext():
+            release = run_study(config, folder / "run", settings)
         result = {"dice": dice_in(folder / "run")["test"], "chosen": release.statement["chosen"]}
+        if lost := release.statement.get("lost_sites"):
+            result["lost"] = lost
         if config == "heart" and kind.isdigit():
             result["error in ejection fraction"] = ejection_error(release.model, cases)
         if (config, kind) == ("lgg", "0"):

@@ -4,7 +4,7 @@ The method's site half is replaced by the worst possible one, in which each cana
 of their own as hard as it can. The stages, the deal, the lots, the clipping, the noise, the masks,
 the ledgers, the messages and the loop are the real ones. The canaries are all at one site. In a
 secure sum the others hold nobody, and the colluders among them add no noise, as if the attacker had
-subtracted it.
+subtracted it. If a site is to be lost, an honest one falls silent in the second round.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from medpriv.privacy.account import LedgerBinding
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.register import Register
 from medpriv.privacy.site_statement import SiteStatement
-from medpriv.protocol.links import MemoryLink
+from medpriv.protocol.links import Asking, MemoryLink, Reply
 from medpriv.protocol.roster import Keys, Party, Roster
 from medpriv.protocol.wire import unpack
 from medpriv.rounds.halves import CoordinatorHalf, Drawn, NoisySum, SiteHalf
@@ -90,7 +90,20 @@ class _KnownNoise(Randomness):
         return torch.zeros(shape, dtype=torch.float64)
 
 
-def rounds_trial(forecast: Forecast, present: torch.Tensor, folder: Path) -> Trial:
+@dataclass(frozen=True)
+class _LosingLink(MemoryLink):
+    """One site never hears of any round but the first."""
+
+    lost: str = ""
+
+    def exchange(self, asking: Asking) -> list[Reply]:
+        heard = {*asking.sites} - {self.lost} if asking.round > 1 else asking.sites
+        return super().exchange(asking._replace(sites=heard))
+
+
+def rounds_trial(
+    forecast: Forecast, present: torch.Tensor, folder: Path, *, loses_site: bool = False
+) -> Trial:
     count, terms = len(present), forecast.study.terms
     stages = [
         replace(stage, shape=(stage.shape[0], 2 * count), groups=stage.groups and count)
@@ -116,14 +129,16 @@ def rounds_trial(forecast: Forecast, present: torch.Tensor, folder: Path) -> Tri
         ledger = LedgerBinding(folder / name / "ledger", register=Register(folder / name))
         party = Party(name, keys[name], roster)
         runs[name] = SiteRun(Question(method, request), data, ledger, party)
+        runs[name].min_sites = 1
         if request.parties and at < request.parties.colluders:
             runs[name].randomness = _KnownNoise()
 
     def respond(name: str, content: bytes) -> bytes:
         return runs[name].answer(Question.read(unpack(content), lambda _: method))
 
-    link = MemoryLink({name: partial(respond, name) for name in runs})
+    lost = [*runs][-2] if loses_site else ""
+    link = _LosingLink({name: partial(respond, name) for name in runs}, lost=lost)
     aggregator = LedgerBinding(folder / "aggregator", register=Register(folder))
-    loop = Loop(method, _Attacker(request), link, runs, aggregator, folder / "state")
+    loop = Loop(method, _Attacker(request), link, runs, aggregator, folder / "state", roster=roster)
     state, statement = loop.run()
     return state["score"], statement.sites[TARGET]

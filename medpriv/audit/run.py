@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,7 +37,11 @@ class Verdict:
 
 
 def audit(
-    config: StudyConfig, canaries: int | None = None, progress: Progress = no_progress
+    config: StudyConfig,
+    canaries: int | None = None,
+    progress: Progress = no_progress,
+    *,
+    loses_site: bool = False,
 ) -> Verdict:
     """It opens none of the config's files, and its ledgers are thrown away."""
     if not (method := config.record).is_private:
@@ -44,6 +49,14 @@ def audit(
             f"method: {method.name} claims no privacy, so there is nothing to audit."
         )
     trial, forecast = method.load("audit", rounds_trial), _forecast(config)
+    if loses_site:
+        parties = forecast.request.parties
+        if not (parties and parties.honest > 1 and len(forecast.plan.rounds) > 2):
+            raise MedprivError(
+                "Losing a site changes the noise only in a secure sum of three rounds or more, "
+                "with at least two sites that do not collude."
+            )
+        trial = partial(rounds_trial, loses_site=True)
     count, delta = canaries or _affordable(forecast), config.privacy.delta
     if not _FEWEST_CANARIES <= count <= min(_MOST_CANARIES, 0.45 / delta):
         raise MedprivError(

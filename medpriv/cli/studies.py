@@ -32,8 +32,9 @@ def _show_release(release: Release) -> None:
     statement, private = release.guarantee, release.folder.with_name("private")
     say(statement.sentence(), "green" if statement.private else "bold red")
     say(f"What that does not cover: {release.folder / 'report.html'}\n")
-    if statement.missing_sites:
-        say(f"The study went on without: {', '.join(statement.missing_sites)}", "yellow")
+    lost = {site: f"{site} (from round {at})" for site, at in statement.lost_sites.items()}
+    if absent := lost | {site: site for site in statement.missing_sites or ()}:
+        say(f"The study went on without: {', '.join(absent.values())}", "yellow")
     for name, exact in release.class_scores.items():
         say(f"{SCORE_NAMES[name]}: Dice {exact.dice:.3f}")
         for label, own in exact.classes.items():

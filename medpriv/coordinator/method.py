@@ -97,8 +97,11 @@ class RoundsCoordinator(Coordinator, CoordinatorHalf[_Request]):
         study, method = self.study, self.recipe.method
         checkpoint = self.maker.checkpoint("rounds").with_suffix(".medpriv")
         places = study.link, study.sizes, study.aggregator, checkpoint, study.progress
+        if study.parties:
+            study.first_roster.save(study.first_roster_path)
+        cover = Cover(study=self.recipe.study, warnings=self.warnings)
         state, statement = Loop(
-            method, self, *places, Cover(study=self.recipe.study, warnings=self.warnings)
+            method, self, *places, cover, study.first_roster, study.rekeyed
         ).run()
         if method.split == "validation":
             statement = replace(statement, sites={}, validation=statement.sites)

@@ -157,8 +157,24 @@ class PublicStudy:
     @cached_property
     def parties(self) -> Parties | None:
         """Who takes part in the study's secure sums, if it has them."""
-        own = self.recipe.parties(self.sizes, self.roster.digest)
+        own = self.recipe.parties(self.sizes, self.first_roster.digest)
         return Parties(**own) if own else None
+
+    @cached_property
+    def first_roster(self) -> Roster:
+        """The keys that the request names. It stays the same request if a site replaces its own."""
+        first = Roster.load(self.first_roster_path).keys if self.first_roster_path.exists() else {}
+        return Roster({**self.roster.keys, **first})
+
+    @property
+    def first_roster_path(self) -> Path:
+        return self.folder / f"{self.recipe.method.split}-roster.yaml"
+
+    @property
+    def rekeyed(self) -> list[str]:
+        """The sites in a secure sum whose keys have changed since it began."""
+        sites = self.parties.sites if self.parties else ()
+        return [site for site in sites if self.roster.keys[site] != self.first_roster.keys[site]]
 
     @property
     def terms(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from medpriv.flare.kits import SITE_CONFIGS, TASK
 from medpriv.protocol.links import Asking, Reply
 from medpriv.study.config_file import load_config
 from medpriv.study.run import run_setup
+from medpriv.study.run_folder import RunFolder
 from medpriv.study.setups import Coordinated
 from medpriv.support.errors import MedprivError
 
@@ -47,9 +48,10 @@ class StudyController(Controller):
             clients = fl_ctx.get_engine().get_clients()
             self._connected = {client.name for client in clients} & {*config.site_names}
             away = {*config.site_names} - self._connected
-            if away and config.privacy.trust == "secure_sum":
+            is_new = not RunFolder(config.output).started
+            if away and is_new and config.privacy.trust == "secure_sum":
                 raise MedprivError(
-                    f"A secure sum needs every site, and {', '.join(sorted(away))} is not "
+                    f"A secure sum begins with every site, and {', '.join(sorted(away))} is not "
                     "connected. Nothing was asked. Submit the job again when it is."
                 )
             setup = Coordinated(config, self, simulated=SITE_CONFIGS in os.environ)

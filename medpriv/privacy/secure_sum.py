@@ -3,6 +3,10 @@
 Noise. Of S sites, t may collude with the coordinator, and they know their own noise. So each site
 adds 1 / (S - t) of the variance, and the honest ones together add all of it.
 
+Lost sites. A plan's statement also says what is left with one more colluder, and with all. Later
+rounds may go to fewer sites, chosen after seeing results. Each site then adds the least share with
+which no round has less noise than planned in any of the three cases, so every figure still holds.
+
 Masks. Each pair of sites derives one stream from a secret that only they know. One adds it and the
 other subtracts it, modulo 2^64, so the streams cancel in the total. Any fewer honest answers keep a
 stream that no colluder knows, and are uniform. A stream must mask one value only, or the
@@ -46,8 +50,8 @@ class Share:
     """One site's part in one secure sum."""
 
     site: str
-    #: The number of sites that are assumed not to collude.
-    honest: int
+    #: This site adds 1 / honest of the variance: see ``honest_shares``.
+    honest: float
     #: What this site has agreed with each other site in the sum.
     secrets: Mapping[str, bytes] = field(repr=False)
     #: Names the sites' keys, the request and the round. A site masks only one value under it.
@@ -69,6 +73,13 @@ class Share:
             combine = np.add if self.site < other else np.subtract
             combine(total, np.frombuffer(stream, "<u8").reshape(total.shape), out=total)
         return torch.from_numpy(total.view(np.int64))
+
+
+def honest_shares(sites: int, colluders: int, remaining: int) -> float:
+    """Return how many shares make the whole variance, when some of a plan's sites remain."""
+    planned, left = sites - colluders, remaining - colluders
+    # With one more colluder, left - 1 shares must still add (planned - 1) / planned of it.
+    return planned * (left - 1) / (planned - 1) if left > 1 else 1.0
 
 
 def open_sum(masked: Iterable[torch.Tensor], radius: float = 1.0) -> torch.Tensor:

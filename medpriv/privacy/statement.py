@@ -57,6 +57,18 @@ _NO_NOISE_LIMIT = "The model was trained on patients' data without noise, and ma
 
 
 @dataclass(frozen=True)
+class Span:
+    """Neighbouring rounds of one stage, in which the same sites sent their sums."""
+
+    stage: str
+    first: int
+    last: int
+    sites: tuple[str, ...]
+    #: If not, the rounds were paid for, but nothing was learned from them.
+    opened: bool
+
+
+@dataclass(frozen=True)
 class Statement:
     """A release's guarantee. Each patient is at one site, so the costliest site sets it."""
 
@@ -67,6 +79,9 @@ class Statement:
     control: bool = False
     one_machine: bool | None = None
     missing_sites: tuple[str, ...] | None = None
+    #: In a plan of several rounds: who took part in which, and when each lost site was lost.
+    participation: tuple[Span, ...] = ()
+    lost_sites: Mapping[str, int] = field(default_factory=dict)
     #: The codec's kind and SHA-256.
     codec: tuple[str, str] | None = None
     #: The backbone's name and SHA-256, and the SHA-256 of its whitening.
@@ -224,5 +239,7 @@ class Statement:
             "control": self.control if self.method else None,
             "one_machine": self.one_machine,
             "missing_sites": self.missing_sites,
+            "lost_sites": dict(self.lost_sites) or None,
+            "participation": [without_none(asdict(span)) for span in self.participation] or None,
         }
         return content | without_none(rest)

@@ -97,6 +97,10 @@ class Roster:
         """Identify the keys of these parties, or of all."""
         return digest([[name, self.keys[name]] for name in sorted(names or self.keys)])
 
+    def holds(self, sites: Collection[str], sha256: str) -> bool:
+        """Tell whether these sites are listed, with the keys that have this digest."""
+        return {*sites} <= {*self.sites} and self.digest(sites) == sha256
+
     def require_sites(self, names: Collection[str]) -> None:
         if strangers := {*names} - {*self.sites}:
             raise MedprivError(f"the roster has no site named {min(strangers)[:80]!r}")

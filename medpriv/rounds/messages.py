@@ -14,7 +14,7 @@ from medpriv.privacy.site_statement import SiteStatement
 from medpriv.protocol.cover import Cover
 from medpriv.protocol.wire import Message, pack
 from medpriv.rounds.method import Method, find_method, methods
-from medpriv.rounds.plan import Request, Stage
+from medpriv.rounds.plan import Group, Request, Stage
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Count, Spec, digest
 
@@ -45,6 +45,7 @@ class _Heading(Spec):
     setup_sha256: str
     wants_statement: bool
     cover: Cover = Cover()
+    remaining: Group | None = None
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,31 @@ class Question:
     sent: Tensors = field(default_factory=dict)
     wants_statement: bool = True
     cover: Cover = field(default_factory=Cover)
+    #: Set once a secure sum has lost a site.
+    remaining: Group | None = None
+
+    def __post_init__(self) -> None:
+        if not self.remaining:
+            return
+        parties, sites = self.request.parties, self.remaining.sites
+        is_smaller = parties and {*sites} < {*parties.sites}
+        if not (is_smaller and list(sites) == sorted({*sites}) and self.round > 1):
+            raise MedprivError("only a secure sum's later rounds may go to fewer of its own sites")
+
+    @property
+    def group(self) -> Group | None:
+        """Who is in this round's secure sum, if it is one."""
+        if self.remaining or not (parties := self.request.parties):
+            return self.remaining
+        return Group(sites=parties.sites, keys_sha256=parties.keys_sha256)
 
     @cached_property
     def asked(self) -> str:
         """Identify the round's content. A site answers a round for one content only."""
-        if not (self.setup_sha256 or self.sent):
+        group = [self.remaining.digest()] if self.remaining else []
+        if not (self.setup_sha256 or self.sent or group):
             return ""
-        return digest([self.round, self.setup_sha256, tensors_sha256(self.sent)])
+        return digest([self.round, self.setup_sha256, tensors_sha256(self.sent), *group])
 
     def pack(self) -> bytes:
         own = {name: getattr(self, name) for name in _Heading.model_fields}
@@ -101,6 +120,8 @@ class Answer(Spec):
     statement: Stated | None = None
     #: Multiplies sums that are sent as bytes.
     scale: float = 1.0
+    #: In a secure sum, the fewest sites with which this one would go on.
+    min_sites: Count | None = None
 
     def pack(self, sums: torch.Tensor | None, *, compress: bool = False) -> bytes:
         """There are no ``sums`` if the round was paid for but its values are lost."""

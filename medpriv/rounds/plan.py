@@ -17,6 +17,7 @@ from medpriv.privacy.events import Event, merge_repeats
 from medpriv.privacy.ledger import MAX_ANSWER_BYTES
 from medpriv.privacy.mechanism import Bound
 from medpriv.privacy.provenance import Inherited
+from medpriv.privacy.secure_sum import honest_shares
 from medpriv.privacy.statement import Trust
 from medpriv.support.errors import MedprivError
 from medpriv.support.migration import LAST_IN_DIGEST
@@ -94,6 +95,17 @@ class Parties(Spec):
     @property
     def honest(self) -> int:
         return len(self.sites) - self.colluders
+
+    def shares(self, remaining: int) -> float:
+        """Return how many shares of the noise make the whole, in a round of so many sites."""
+        return honest_shares(len(self.sites), self.colluders, remaining)
+
+
+class Group(Spec):
+    """The sites in one round of a secure sum."""
+
+    sites: tuple[str, ...] = Field(min_length=1)
+    keys_sha256: str
 
 
 class Request(Spec):
@@ -191,8 +203,8 @@ class Plan:
         """Return the standard deviation on each number of the total of sites of these sizes."""
         reaches = [self.bound(round_.stage, size).sensitivity for size in sizes]
         whole = max(reaches) if self.request.trust == "aggregator" else math.hypot(*reaches)
-        honest = parties.honest if (parties := self.request.parties) else 1
-        return round_.event.noise_multiplier * whole / math.sqrt(honest)
+        shares = parties.shares(len(sizes)) if (parties := self.request.parties) else 1
+        return round_.event.noise_multiplier * whole / math.sqrt(shares)
 
     def charge_missed(self, account: Account, round_: Round) -> None:
         """Charge the rounds that were missed before this one, so that each keeps its own noise."""

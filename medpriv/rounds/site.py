@@ -33,10 +33,17 @@ _CHANGED = (
     "Warning: this plan began with %d patients. Of those, %d are no longer listed, and count as "
     "empty records. It leaves out %d who have been added since."
 )
+_OTHER_KEYS = (
+    "Warning: round %d names keys that are not on this site's roster, so its answer has no sums. "
+    "Unless a site has replaced its keys, compare your rosters with medpriv keys."
+)
 
 
 class SiteRun:
     """One request at one site. Its whole budget is counted with its first answer."""
+
+    #: What each answer to a secure sum says of the site's policy.
+    min_sites: int | None = None
 
     def __init__(
         self, first: Question, data: "SiteData", ledger: LedgerBinding, party: Party | None = None
@@ -75,7 +82,7 @@ class SiteRun:
         round_ = self.plan.rounds[question.round - 1]
         if len(self.plan.rounds) == 1 and self._is_outdated(round_):
             raise MedprivError("its stored answer holds a patient who has since withdrawn")
-        if isinstance(noise := self._noise(question), MaskedShare):
+        if self._can_mask(question) and isinstance(noise := self._noise(question), MaskedShare):
             for each in self.plan.budget.events:
                 noise.share.deviation(each.noise_multiplier)
         is_prepared = self._prepared == (round_.stage.name, question.setup_sha256)
@@ -89,7 +96,10 @@ class SiteRun:
     def answer(self, question: Question) -> bytes:
         """Return a round's answer once it is paid for. A repeat gets the stored one for free."""
         round_, account, sums = self.check(question), self.account, None
-        if not self._is_outdated(round_):  # Else it is as if lost, so that the plan can go on.
+        # Without sums the round is as if lost, so that the plan can go on.
+        if not self._can_mask(question):
+            logging.getLogger("medpriv").warning(_OTHER_KEYS, question.round)
+        elif not self._is_outdated(round_):
             sums = noisy_sum(
                 self._contributions(question, round_),
                 round_.stage.shape,
@@ -107,7 +117,9 @@ class SiteRun:
             write_atomically(self._setups / digest(round_.stage.name), tensor_bytes(question.setup))
         stated = as_planned(account.statement(self.patients)) if question.wants_statement else None
         whose = {"request": self.id, "site": self.data.name, "statement": stated}
-        answer = Answer(**whose, round=question.round, asked=question.asked)
+        answer = Answer(
+            **whose, round=question.round, asked=question.asked, min_sites=self.min_sites
+        )
         # Rounding a sum that has no noise yet would let one patient move it further.
         return answer.pack(sums, compress=round_.stage.compress and self.request.trust == "site")
 
@@ -156,14 +168,23 @@ class SiteRun:
     def _noise(self, question: Question) -> Noise:
         if self.request.trust == "aggregator":
             return LeftToAggregator()
-        if not (parties := self.request.parties):
+        if not ((parties := self.request.parties) and (group := question.group)):
             return Gaussian(self.randomness)
         assert self._party is not None
-        party, label = self._party, f"{self._party.roster.digest(parties.sites)} {self.id}"
+        party, label = self._party, f"{self._party.roster.digest(group.sites)} {self.id}"
         if question.asked or question.round > 1:
             label += f" {question.round} {question.asked}"
-        share = Share(party.name, parties.honest, party.secrets_with(parties.sites), label)
-        return MaskedShare(self.randomness, share)
+        shares, secrets = parties.shares(len(group.sites)), party.secrets_with(group.sites)
+        return MaskedShare(self.randomness, Share(party.name, shares, secrets, label))
+
+    def _can_mask(self, question: Question) -> bool:
+        """Tell whether the round's keys are on this site's roster, or its stored answer will do."""
+        if not (group := question.group):
+            return True
+        assert self._party is not None
+        roster = self._party.roster
+        is_stored = {*group.sites} <= {*roster.sites} and self.is_paid(question)
+        return is_stored or roster.holds(group.sites, group.keys_sha256)
 
     def _setup(self, question: Question, stage: Stage) -> Tensors:
         """Return the stage's setup, from this question or from an earlier one."""

@@ -1,12 +1,13 @@
 """Refusing a request that a site's policy does not allow."""
 
 import math
+from collections.abc import Collection
 
 from medpriv.models.cost import Cost
 from medpriv.models.network import count_weights, kind_of
 from medpriv.protocol.roster import Party
 from medpriv.rounds.method import Method
-from medpriv.rounds.plan import Parties, Request
+from medpriv.rounds.plan import Group, Parties, Request
 from medpriv.site.config import Policy
 from medpriv.support.errors import MedprivError
 
@@ -50,19 +51,31 @@ def check_cost(cost: Cost, policy: Policy) -> None:
         raise MedprivError(f"it would take about {cost}, which is above {' and '.join(passed)}")
 
 
+def check_group(group: Group, policy: Policy, party: Party, running: Parties | None) -> None:
+    """Check who is in one round. A plan that is ``running`` here outlasts changes to the roster."""
+    if not running:
+        party.roster.require_sites(group.sites)
+    if party.name not in group.sites:
+        raise MedprivError("its secure sum does not include this site")
+    if not (running or party.roster.holds(group.sites, group.keys_sha256)):
+        raise MedprivError(
+            "its keys are not those on this site's roster. If a site has replaced its keys, the "
+            "coordinator needs the new line too"
+        )
+    if len(group.sites) < (fewest := fewest_sites(policy, (running or party.roster).sites)):
+        raise MedprivError(
+            f"its secure sum has {len(group.sites)} site(s), and policy.min_sites, which is more "
+            f"than half of the roster unless set, asks for {fewest}"
+        )
+
+
+def fewest_sites(policy: Policy, among: Collection[str]) -> int:
+    return policy.min_sites or len(among) // 2 + 1
+
+
 def _check_parties(parties: Parties, policy: Policy, party: Party | None) -> None:
     if not party or policy.colluders is None:
         raise MedprivError("it asks for a secure sum, which needs a roster and policy.colluders")
-    party.roster.require_sites(parties.sites)
-    if party.name not in parties.sites:
-        raise MedprivError("its secure sum does not include this site")
-    if parties.keys_sha256 != party.roster.digest(parties.sites):
-        raise MedprivError("its keys are not those on this site's roster")
-    if len(parties.sites) < (fewest := policy.min_sites or len(party.roster.sites)):
-        raise MedprivError(
-            f"its secure sum has {len(parties.sites)} site(s), and policy.min_sites, which is the "
-            f"whole roster unless set, asks for {fewest}"
-        )
     # With one honest site, that site adds all the noise, and any number may collude.
     if parties.colluders < policy.colluders and parties.honest > 1:
         raise MedprivError(

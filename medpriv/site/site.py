@@ -10,7 +10,7 @@ from medpriv.rounds.messages import Question
 from medpriv.rounds.site import SiteRun
 from medpriv.site.config import Policy
 from medpriv.site.data import SiteData
-from medpriv.site.policy import check_request
+from medpriv.site.policy import check_group, check_request, fewest_sites
 
 #: Gives a request its patients and their ledger.
 Opener = Callable[[Question], tuple[SiteData, LedgerBinding]]
@@ -37,9 +37,19 @@ class Site:
         if not (self._run and self._run.request == question.request):
             self._run = None
             check_request(question.method, question.request, self.policy, self.party)
-            self._run = SiteRun(question, *self._opener(question), self.party)
-        return self._run
+        if self.party and (group := question.group):
+            is_running = question.round > 1 and self._run_of(question).account.is_begun()
+            running = question.request.parties if is_running else None
+            check_group(group, self.policy, self.party, running)
+        return self._run_of(question)
 
     def answer(self, question: Question, run: SiteRun) -> bytes:
         answer = run.answer(question)
         return sign_answer(self.party, answer) if self.party else answer
+
+    def _run_of(self, question: Question) -> SiteRun:
+        if not self._run:
+            self._run = SiteRun(question, *self._opener(question), self.party)
+            if parties := question.request.parties:
+                self._run.min_sites = fewest_sites(self.policy, parties.sites)
+        return self._run

@@ -84,10 +84,11 @@ def test_a_site_prepares_once_a_stage_repeats_itself_and_refuses_a_change(apart,
 
 
 @pytest.mark.parametrize("trust", ["site", "aggregator"])
-def test_a_site_that_missed_the_start_of_a_stage_goes_on(apart, trust):
+def test_a_site_that_missed_a_round_is_used_if_it_answers_unasked(apart, trust):
     apart(**STAGED, **{"privacy.trust": trust})
     assert coordinate() == 0
-    play("SiteA", "SiteB")
+    for _ in range(2):
+        play("SiteA", "SiteB")
     missed = shutil.copy(REQUEST, "missed")
     play("SiteA")
     assert REQUEST.read_bytes() == Path(missed).read_bytes()
@@ -96,8 +97,8 @@ def test_a_site_that_missed_the_start_of_a_stage_goes_on(apart, trust):
     play("SiteA", "SiteB")
     assert site("SiteB", request=missed) == 0
     assert not unpack(Path("answers/SiteB.medpriv").read_bytes()).tensors
-    assert finish_by_files("SiteA", "SiteB") == 2
-    assert counts() == [6, 1.5, 3, 3, 6]
+    assert finish_by_files("SiteA", "SiteB") == 1
+    assert counts() == [6, 3, 1.5, 3, 6]
     assert [own["rounds"] for own in read_statement(Path("run"))["sites"].values()] == [5, 4]
     require_the_planned_cost("SiteA", "SiteB")
 

@@ -146,6 +146,8 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         return {"weights": weights, "basis": self._fitting_of(stage, state).basis(weights)}
 
     def update(self, stage: Stage, step: int, state: Tensors, answer: NoisySum) -> Tensors:
+        # As if the whole budget bought one round. It grows when a site is lost.
+        state = state | {"noise": torch.tensor(answer.noise_sd / answer.count / stage.noise[step])}
         if stage.name in (SURVEY, CHOOSE):
             return state | prefixed(**{stage.name: replace(answer, by_site={}).as_state()})
         if stage.name == FIND:
@@ -238,6 +240,8 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
         return weights.where(directions_of(model.head, self.study.task).any(1, True), never)
 
     def _fitting_of(self, stage: Stage, state: Tensors) -> Fitting:
+        whole = float(state.get("noise", self.recipe.noise_on_mean(self.study.sizes)))
+        noise = whole / math.sqrt(SHARES[stage.name][0])
         if not self._fitting or self._fitting[0] != stage.name:
             model, task = self._model(state), self.study.task
             public = [
@@ -245,7 +249,6 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
                 for view, _ in self._builder.views(model)
             ]
             sizes = outline_sizes(task) if stage.name == OUTLINE else correction_sizes(task)
-            noise = self.recipe.noise_on_mean(self.study.sizes) / math.sqrt(SHARES[stage.name][0])
             self._fitting = (
                 stage.name,
                 Fitting(
@@ -258,7 +261,7 @@ class Cascade(RoundsCoordinator[CascadeRequest]):
                     noise,
                 ),
             )
-        return self._fitting[1]
+        return replace(self._fitting[1], noise=noise)
 
     def _choice(self, state: Tensors) -> int:
         """Take the candidate that is likely the best, given how noisy the patients' answers are."""

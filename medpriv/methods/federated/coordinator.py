@@ -16,6 +16,11 @@ from medpriv.rounds.halves import NoisySum
 from medpriv.rounds.messages import Tensors
 from medpriv.rounds.plan import Stage
 
+_UNCHECKED = (
+    "The round that compares the trained model with its start was lost. This is the trained model, "
+    "and it may be the worse of the two."
+)
+
 
 class Federated(RoundsCoordinator[FederatedRequest]):
     """Its state is all the weights at the ``start``, and the trained ones with Adam's moments."""
@@ -55,10 +60,13 @@ class Federated(RoundsCoordinator[FederatedRequest]):
 
     def finish(self, state: Tensors) -> Product:
         model = self.maker.new_model()
-        taught = bool(state.get("is_better", False)) if self.request.choice_share else None
+        taught = bool(state["is_better"]) if "is_better" in state else None
         if taught is not False:
             self._put_trained(model.network, state)
-        return Product(model, stated={"taught": taught})
+        is_unchecked = taught is None and self.request.choice_share
+        return Product(
+            model, stated={"limits": (_UNCHECKED,)} if is_unchecked else {"taught": taught}
+        )
 
     def _network(self, state: Tensors) -> torch.nn.Module:
         network = build_network(self.request.network, self.request.task)
