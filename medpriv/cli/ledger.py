@@ -47,7 +47,7 @@ def run(options: Namespace) -> None:
     register.read(found.paths)
     if options.set_aside is not None:
         _set_aside(options.set_aside, options.by, options.reason)
-    elif not (found.paths or options.take_up):
+    elif not (found.paths or options.take_up or (options.patient and register.withdrawals)):
         raise MedprivError(f"{options.path or register.home}: there is no ledger here.")
     elif options.patient is not None:
         _show_patient(options.patient, found._replace(cohort=options.cohort or found.cohort))
@@ -83,12 +83,15 @@ def say_withdrawn(name: str, history: "History", already: str = "") -> None:
 
 def _show_patient(name: str, found: _Found) -> None:
     from medpriv.privacy.account import LedgerBinding
+    from medpriv.privacy.ledger import EXPOSED
     from medpriv.privacy.people import Person
+    from medpriv.privacy.register import standing_register
 
     patients = [Person.of(name, found.cohort, [name])]
     about = {} if found.site is None else {"sent": True, "site": found.site}
     # Runs that list nobody count only in their own folder.
-    folders = {path.parent: path for path in found.paths}.values()
+    paths = found.paths or [standing_register().ledgers() / f"{EXPOSED}.ledger"]
+    folders = {path.parent: path for path in paths}.values()
     asked = (LedgerBinding(path, patients=patients, about=about) for path in folders)
     histories = [history for each in asked for history in each.histories()]
     history = max(histories, key=lambda each: (each.added, len(each.set_aside)))

@@ -15,7 +15,7 @@ from medpriv.privacy.site_statement import SiteStatement
 from medpriv.privacy.statement import Statement
 from medpriv.report.record import Record
 from medpriv.report.scores import NoisyScore, Score
-from medpriv.report.wording import is_from_callback, percent, what_left, who_was_trusted
+from medpriv.report.wording import WITHDRAWAL, is_from_callback, percent, what_left, who_was_trusted
 from medpriv.volumes.pictures import COLOURS
 
 SCORE_NAMES = {
@@ -46,6 +46,7 @@ def render_report(
         record=record or Record(),
         left=what_left(statement),
         trusted=who_was_trusted(statement),
+        withdrawal=WITHDRAWAL,
         callback=is_from_callback(statement),
         stopped_early=any(len(s.runs) == 1 and s.runs[0].planned for s in statement.sites.values()),
         chances=best_chances(statement) if statement.private else None,

@@ -66,6 +66,7 @@ class SiteService(Site):
                 if time.time() - plan.stat().st_mtime > self.policy.max_age_days * _DAY:
                     shutil.rmtree(plan)
             if (count := (roll := Roll.of(self.config)).ledger.withdrawals()) != self._forgotten:
+                mend_ledger(roll)
                 forget_at_site(roll, is_locked=True)
                 self._forgotten = count
             yield

@@ -18,7 +18,7 @@ from medpriv.dpsgd.lightning.stepper import Stepper
 from medpriv.dpsgd.lightning.takeover import Takeover
 from medpriv.dpsgd.ranks import Ranks
 from medpriv.dpsgd.run import PrivateRun
-from medpriv.support.errors import MedprivError
+from medpriv.support.errors import MedprivError, WithdrawnError
 
 #: Where a checkpoint keeps its privacy record.
 CHECKPOINT_KEY, CHECKPOINT_FORMAT = "medpriv", 1
@@ -110,10 +110,12 @@ class Fit(ABC):
         self.interrupts.start()
 
     def save_if_stopped(self, exception: BaseException) -> None:
-        """Keep the steps that are paid for, if Ctrl-C or SIGTERM has ended the fit."""
+        """Keep the steps that are paid for, if Ctrl-C, SIGTERM or a withdrawal has ended the fit."""
         trainer = self.trainer
         signalled = self.interrupts.held or trainer.received_sigterm
-        stopped = signalled or isinstance(exception, KeyboardInterrupt | SIGTERMException)
+        stopped = signalled or isinstance(
+            exception, KeyboardInterrupt | SIGTERMException | WithdrawnError
+        )
         if stopped and self.stepper and trainer.is_global_zero:
             self.takeover.save_checkpoint(path := self.rescue_checkpoint)
             _log.warning("Stopped after step %d, which is saved in %s.", trainer.global_step, path)
