@@ -72,7 +72,7 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
 
 
 def adapt_model(
-    model: str | PathLike[str], cases: str | PathLike[str], output: str | PathLike[str]
+    model: str | PathLike[str], cases: str | PathLike[str], output: str | PathLike[str], *, cohort: str = ""
 ) -> "Adaptation":
     """Tune a released model on a hospital's own patients, as ``medpriv adapt`` does.
 
@@ -81,9 +81,12 @@ def adapt_model(
         result = adapt_model("release/model", "cases.csv", "our_model")
         print(result.dice_before, result.dice_after)
 
+    Patients who have withdrawn are left out. If the site's config sets a ``cohort``, give it here
+    too, so that their IDs are recognised.
+
     Raises:
         MedprivError: If ``output`` exists, a file is refused, or there is only one train patient.
     """
     from medpriv.adapting.run import adapt
 
-    return adapt(Path(model), Path(cases), Path(output))
+    return adapt(Path(model), Path(cases), Path(output), cohort)

@@ -43,13 +43,15 @@ class Adaptation:
         return self.dice_after > self.dice_before
 
 
-def adapt(source: Path, cases: Path, output: Path, progress: Progress = no_progress) -> Adaptation:
-    """Write the folder ``output``. No ledger is opened, so the patients stay as they were."""
+def adapt(
+    source: Path, cases: Path, output: Path, cohort: str = "", progress: Progress = no_progress
+) -> Adaptation:
+    """Write the folder ``output``. No ledger is charged, so the patients stay as they were."""
     _require_vacant(output, source)
     (register := standing_register()).require_writable()
     release = load_model(source)
     release.to(pick_device())
-    patients = read_patients(cases, release.spec.task, progress)
+    patients = read_patients(cases, release.spec.task, cohort, progress)
     made, results = Provenance.of_adapting(), []
 
     def write(draft: Path) -> None:
@@ -57,10 +59,10 @@ def adapt(source: Path, cases: Path, output: Path, progress: Progress = no_progr
         held = _held_out(list(patients))
         rest, own = [p for p in patients if p not in held], [c for p in held for c in patients[p]]
         before = _dice(release, own, "Scoring the released model", progress)
-        after = _dice(tuner.tuned(rest, "Trial"), own, "Scoring the tuned model", progress)
+        after = _dice(tuner.tuned(rest, "Tuning on the others"), own, "Scoring the tuned model", progress)
         results.append(result := Adaptation(output, len(patients), held, before, after))
         # Even the released weights tell, by being kept, something of these patients.
-        model = tuner.tuned(list(patients), "All patients") if result.is_tuned else release
+        model = tuner.tuned(list(patients), "Tuning on all") if result.is_tuned else release
         register.note_product(_marks(model) - _marks(release), made)
         model.save(draft / output.name, statement := made.model_dump(mode="json"))
         write_json(draft / output.name / "privacy.json", {"format": 1, **statement})

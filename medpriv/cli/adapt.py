@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     cases = "a manifest, whose train rows are used, or a table with the columns image and mask"
     add("--cases", type=Path, required=True, help=cases)
     add("--output", type=Path, required=True, help="a new folder for the adapted model")
+    add("--cohort", default="", help="your site config's cohort, if it sets one")
 
 
 def run(options: Namespace) -> None:
@@ -22,7 +23,7 @@ def run(options: Namespace) -> None:
     from medpriv.privacy.provenance import ADAPTED
 
     with progress_bars() as progress:
-        result = adapt(options.model, options.cases, options.output, progress)
+        result = adapt(options.model, options.cases, options.output, options.cohort, progress)
     say(f"Mean Dice on {len(result.held_out)} held-out patient(s) of {result.patients}:")
     scores = {"Before": result.dice_before, "After": result.dice_after}
     show_table([{name: f"{dice:.3f}" for name, dice in scores.items()}])
@@ -32,3 +33,4 @@ def run(options: Namespace) -> None:
         say("Tuning did not help, so the released weights were kept.")
     say(f"Wrote {result.folder}")
     say(f"This model is {ADAPTED} Keep it in this hospital.", "yellow")
+    say("If one of these patients withdraws, delete it and adapt the release again.")
