@@ -1,0 +1,144 @@
+"""Teaching a model of any kind from patients' own masks, with the trainer that students use."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn import functional
+
+from medpriv.models.cascade import building, redrawing
+from medpriv.models.cascade.fitting import Fitting
+from medpriv.models.cascade.layers import correction_sizes, outline_sizes
+from medpriv.models.model import AveragedModel, HeadModel, Model, Segmenter
+from medpriv.models.networks.head import directions_of, point
+from medpriv.models.settings import TrainingSpec
+from medpriv.models.training import train_student
+from medpriv.support.devices import pick_device
+from medpriv.support.progress import Progress
+from medpriv.volumes.manifest import Case
+from medpriv.volumes.store import StoredScan, store_case
+
+_SEED = 0
+#: A network that a study has taught learns this much more slowly than a new one.
+_GENTLER = 0.5
+#: The number of patients who count as much as the release.
+_RELEASE_COUNTS_AS = 3
+_ROUNDS, _RATE = 10, 1.5
+_MOST_FITTED = 40  # More windows than this hardly change a linear head.
+Labelled = tuple[redrawing.View, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    """Some of the scans, by their places."""
+
+    places: list[int]
+    patients: int
+    stage: str
+
+    @property
+    def share(self) -> float:
+        """How far these patients count against the release."""
+        return self.patients / (self.patients + _RELEASE_COUNTS_AS)
+
+
+class Tuner:
+    """Keeps the prepared scans in ``scratch``, and shows each to a backbone only once."""
+
+    def __init__(
+        self,
+        release: Segmenter,
+        patients: Mapping[str, Sequence[Case]],
+        scratch: Path,
+        progress: Progress,
+    ) -> None:
+        self._release, self._scratch, self._progress = release, scratch, progress
+        cases = [case for own in patients.values() for case in own]
+        self._owners, self._scans = [case.patient for case in cases], list[StoredScan]()
+        for case in cases:
+            self._scans.append(store_case(case, release.spec.task, scratch))
+            progress("Preparing scans", len(self._scans), len(cases))
+        self._seen: dict[Segmenter, tuple[HeadModel, building.Builder]] = {}
+
+    def tuned(self, patients: Collection[str], stage: str) -> Segmenter:
+        """Return a copy of the release that has learned from these patients' masks alone."""
+        places = [at for at, owner in enumerate(self._owners) if owner in patients]
+        return self._tuned(self._release, _Lesson(places, len(patients), stage))
+
+    def _tuned(self, model: Segmenter, lesson: _Lesson) -> Segmenter:
+        if isinstance(model, AveragedModel):
+            members = [self._tuned(member, lesson) for member in model.members]
+            return AveragedModel(members, model.weights, model.names)
+        assert isinstance(model, Model)
+        if not isinstance(model, HeadModel):
+            tuned = self._network(model, lesson)
+        elif model.spec.cascade or model.features.reader.backbone.shows_squares(cells=8):
+            tuned = self._cascade(model, lesson)
+        else:
+            tuned = self._head(model, lesson)
+        tuned.known = model.known
+        tuned.to(pick_device())
+        return tuned
+
+    def _network(self, model: Model, lesson: _Lesson) -> Model:
+        network, patch = copy.deepcopy(model.network), model.spec.network.patch
+        lessons = building.FLAT_LESSONS if len(patch) == 2 else building.DEEP_LESSONS
+        scans = [self._scans[at] for at in lesson.places]
+        self._teach(network, scans, _gentler(lessons), patch, lesson.stage)
+        return Model(model.spec, network)
+
+    def _head(self, model: HeadModel, lesson: _Lesson) -> HeadModel:
+        """For a backbone that cannot look at a window. Each scan votes, as in a probe."""
+        task, head = model.spec.task, copy.deepcopy(model.head)
+        votes = [model.features.vote([self._scans[at].load()], task) for at in lesson.places]
+        own = functional.normalize(torch.stack(votes).sum(0), dim=1)
+        point(head, directions_of(head, task).lerp(own, lesson.share))
+        return HeadModel(model.spec, head, model.features)
+
+    def _cascade(self, release: HeadModel, lesson: _Lesson) -> HeadModel:
+        """The finder stays as it is. A release that lacks any later layer gains it."""
+        start, windows = self._windows(release, lesson)
+        model, window = building.with_student(start, _SEED), start.layers.spec.window
+        own, task, lessons = model.layers, model.spec.task, building.lessons_in(window)
+        assert own.student and own.correction is not None
+        some = windows[:: len(windows) // _MOST_FITTED + 1]
+        described = [redrawing.for_outline(view, window.is_flat) for view, _ in some]
+        fitting = Fitting(described, outline_sizes(task), task, window, _ROUNDS, _RATE, noise=0)
+        own.outline[:] = fitting.on_masks(own.outline, [labels for _, labels in some])
+        scans = [StoredScan.create(self._scratch, v.image.float(), labels) for v, labels in windows]
+        lessons = _gentler(lessons) if start.layers.student else lessons
+        self._teach(own.student.unet, scans, lessons, window.patch, lesson.stage)
+        building.take_up_student(model, [view for view, _ in some], 0.5 + lesson.share / 2)
+        return model
+
+    def _windows(self, release: HeadModel, lesson: _Lesson) -> tuple[HeadModel, list[Labelled]]:
+        """A bare finder's window is fitted to all the scans, but to no mask."""
+        if release not in self._seen:
+            scans, on_scan = self._scans, partial(self._progress, "Finding windows")
+            builder, start = building.Builder(scans, on_scan, lambda at: scans[at].mask()), release
+            if not release.spec.cascade:
+                start = builder.with_window(release, is_sometimes_absent=True)
+            self._seen[release] = start, builder
+        start, builder = self._seen[release]
+        windows = map(builder.views(start).__getitem__, lesson.places)
+        return start, [(view, labels) for view, labels in windows if labels is not None]
+
+    def _teach(
+        self,
+        network: torch.nn.Module,
+        scans: Sequence[StoredScan],
+        lessons: TrainingSpec,
+        patch: tuple[int, ...],
+        stage: str,
+    ) -> None:
+        task, on_step = self._release.spec.task, partial(self._progress, stage)
+        train_student(
+            network.train(), scans, lessons, patch=patch, task=task, seed=_SEED, on_step=on_step
+        )
+
+
+def _gentler(lessons: TrainingSpec) -> TrainingSpec:
+    return lessons.model_copy(update={"learning_rate": _GENTLER * lessons.learning_rate})
