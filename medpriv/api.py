@@ -72,7 +72,11 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
 
 
 def adapt_model(
-    model: str | PathLike[str], cases: str | PathLike[str], output: str | PathLike[str], *, cohort: str = ""
+    model: str | PathLike[str],
+    cases: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    cohort: str = "",
 ) -> "Adaptation":
     """Tune a released model on a hospital's own patients, as ``medpriv adapt`` does.
 

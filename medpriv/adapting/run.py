@@ -59,7 +59,9 @@ def adapt(
         held = _held_out(list(patients))
         rest, own = [p for p in patients if p not in held], [c for p in held for c in patients[p]]
         before = _dice(release, own, "Scoring the released model", progress)
-        after = _dice(tuner.tuned(rest, "Tuning on the others"), own, "Scoring the tuned model", progress)
+        after = _dice(
+            tuner.tuned(rest, "Tuning on the others"), own, "Scoring the tuned model", progress
+        )
         results.append(result := Adaptation(output, len(patients), held, before, after))
         # Even the released weights tell, by being kept, something of these patients.
         model = tuner.tuned(list(patients), "Tuning on all") if result.is_tuned else release

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from medpriv.models.cascade import building, redrawing
 from medpriv.models.cascade.fitting import Fitting
-from medpriv.models.cascade.layers import correction_sizes, outline_sizes
+from medpriv.models.cascade.layers import outline_sizes
 from medpriv.models.model import AveragedModel, HeadModel, Model, Segmenter
 from medpriv.models.networks.head import directions_of, point
 from medpriv.models.settings import TrainingSpec

@@ -12,8 +12,8 @@ from monai.networks.nets import UNet
 from safetensors.torch import load_file
 
 from medpriv.export import exporting
-from medpriv.support import publishing
 from medpriv.models.model import AveragedModel
+from medpriv.support import publishing
 from tests.export.conftest import FORMAT1, STATEMENT, untrained
 from tests.helpers import files_below, medpriv, stop
 
