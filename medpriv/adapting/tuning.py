@@ -55,18 +55,19 @@ class Tuner:
         scratch: Path,
         progress: Progress,
     ) -> None:
-        self._release, self._scratch, self._progress = release, scratch, progress
+        self.model, self._scratch, self._progress = release, scratch, progress
         cases = [case for own in patients.values() for case in own]
         self._owners, self._scans = [case.patient for case in cases], list[StoredScan]()
         for case in cases:
             self._scans.append(store_case(case, release.spec.task, scratch))
             progress("Preparing scans", len(self._scans), len(cases))
-        self._seen: dict[Segmenter, tuple[HeadModel, building.Builder]] = {}
+        self._builders: dict[str, building.Builder] = {}
 
     def tuned(self, patients: Collection[str], stage: str) -> Segmenter:
-        """Return a copy of the release that has learned from these patients' masks alone."""
+        """Teach a copy of the latest model from these patients' masks, and return it."""
         places = [at for at, owner in enumerate(self._owners) if owner in patients]
-        return self._tuned(self._release, _Lesson(places, len(patients), stage))
+        self.model = self._tuned(self.model, _Lesson(places, len(patients), stage))
+        return self.model
 
     def _tuned(self, model: Segmenter, lesson: _Lesson) -> Segmenter:
         if isinstance(model, AveragedModel):
@@ -116,13 +117,11 @@ class Tuner:
 
     def _windows(self, release: HeadModel, lesson: _Lesson) -> tuple[HeadModel, list[Labelled]]:
         """A bare finder's window is fitted to all the scans, but to no mask."""
-        if release not in self._seen:
-            scans, on_scan = self._scans, partial(self._progress, "Finding windows")
-            builder, start = building.Builder(scans, on_scan, lambda at: scans[at].mask()), release
-            if not release.spec.cascade:
-                start = builder.with_window(release, is_sometimes_absent=True)
-            self._seen[release] = start, builder
-        start, builder = self._seen[release]
+        scans, on_scan = self._scans, partial(self._progress, "Finding windows")
+        builder, start = building.Builder(scans, on_scan, lambda at: scans[at].mask()), release
+        if not release.spec.cascade:
+            start = builder.with_window(release, is_sometimes_absent=True)
+        builder = self._builders.setdefault(start.viewing_digest(), builder)
         windows = map(builder.views(start).__getitem__, lesson.places)
         return start, [(view, labels) for view, labels in windows if labels is not None]
 
@@ -134,7 +133,7 @@ class Tuner:
         patch: tuple[int, ...],
         stage: str,
     ) -> None:
-        task, on_step = self._release.spec.task, partial(self._progress, stage)
+        task, on_step = self.model.spec.task, partial(self._progress, stage)
         train_student(
             network.train(), scans, lessons, patch=patch, task=task, seed=_SEED, on_step=on_step
         )

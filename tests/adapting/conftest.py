@@ -3,17 +3,10 @@ from types import SimpleNamespace
 import pytest
 
 from medpriv import adapt_model
-from medpriv.models.cascade import building
+from tests.adapting.support import lessons_of
 from tests.fixtures.write_released import seeded_noise
 from tests.helpers import own_home, write_rows
 from tests.study.support import rows, study
-
-OWN = "ann bob cat dan"
-
-
-def lessons_of(patch, steps):
-    lessons = building.FLAT_LESSONS.model_copy(update={"steps": steps, "learning_rate": 0.1})
-    patch.setattr(building, "FLAT_LESSONS", lessons)
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +17,7 @@ def adapted(tmp_path_factory):
         patch.chdir(folder)
         with seeded_noise():
             assert study("run", rows("far away"), "--seed", 1) == 0
-        lessons_of(patch, 25)
-        release, cases = folder / "run/release/model", rows(OWN)
+        lessons_of(patch, 25, 0.1)
+        release, cases = folder / "run/release/model", rows("ann bob cat dan")
         result = adapt_model(release, write_rows(folder / "own.csv", cases), folder / "ours")
     return SimpleNamespace(release=release, cases=cases, result=result, home=folder / "home")

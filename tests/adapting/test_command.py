@@ -32,7 +32,7 @@ def taught(monkeypatch):
 
     def tuned(tuner, patients, stage):
         calls.append(sorted(patients))
-        return tuner._release
+        return tuner.model
 
     monkeypatch.setattr(Tuner, "tuned", tuned)
     return calls
