@@ -4,8 +4,9 @@
 
 ``--data`` holds acdc/ and hippocampus/. The site is the largest one, with its first three patients
 or with all of them. "Alone" is as in cascade.py: the same patients' masks teach a whole cascade,
-and no other patient takes part. Releases and finished cells are kept in ``--work``, so the command
-can be stopped and repeated. ``--only heart:3:adapted`` measures single cells.
+and no other patient takes part. Releases, finished cells and the tokens of whole slices are kept in
+``--work``, so the command can be stopped and repeated, and the times leave out most of the
+backbone's work. ``--only heart:3:adapted`` measures single cells.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from backbone import computed_once
 from cascade import alone, without_public_masks
 from shared import dice_in, kept, throwaway
 
@@ -79,9 +81,10 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/adapt"))
     parser.add_argument("--only", nargs="+", choices=CELLS, default=CELLS)
     options = parser.parse_args()
-    for cell in options.only:
-        run = partial(run_once, *cell.split(":"), options)
-        print(cell, kept(options.work / "runs" / cell.replace(":", " "), run), flush=True)
+    with computed_once(options.work):
+        for cell in options.only:
+            run = partial(run_once, *cell.split(":"), options)
+            print(cell, kept(options.work / "runs" / cell.replace(":", " "), run), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Teaching a model of any kind from patients' own masks, with the trainer that students use."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,10 +23,12 @@ from medpriv.volumes.manifest import Case
 from medpriv.volumes.store import StoredScan, store_case
 
 _SEED = 0
-#: A network that a study has taught learns this much more slowly than a new one.
-_GENTLER = 0.5
-#: The number of patients who count as much as the release.
-_RELEASE_COUNTS_AS = 3
+#: Fewer patients than this would make a cascade's heads worse, and its student forget too much.
+_ENOUGH = 8
+#: As shares of a new student's steps and learning rate, for a network that has been taught before.
+_BRIEF, _GENTLE = 0.3, 2 / 3
+#: The student's share of a refitted cascade's log-odds. The outline has the rest.
+_STUDENT_SHARE = 0.75
 _ROUNDS, _RATE = 10, 1.5
 _MOST_FITTED = 40  # More windows than this hardly change a linear head.
 Labelled = tuple[redrawing.View, torch.Tensor]
@@ -36,13 +39,8 @@ class _Lesson:
     """Some of the scans, by their places."""
 
     places: list[int]
-    patients: int
+    is_small: bool
     stage: str
-
-    @property
-    def share(self) -> float:
-        """How far these patients count against the release."""
-        return self.patients / (self.patients + _RELEASE_COUNTS_AS)
 
 
 class Tuner:
@@ -55,7 +53,8 @@ class Tuner:
         scratch: Path,
         progress: Progress,
     ) -> None:
-        self.model, self._scratch, self._progress = release, scratch, progress
+        self.release = self._latest = release
+        self._scratch, self._progress = scratch, progress
         cases = [case for own in patients.values() for case in own]
         self._owners, self._scans = [case.patient for case in cases], list[StoredScan]()
         for case in cases:
@@ -64,10 +63,14 @@ class Tuner:
         self._builders: dict[str, building.Builder] = {}
 
     def tuned(self, patients: Collection[str], stage: str) -> Segmenter:
-        """Teach a copy of the latest model from these patients' masks, and return it."""
+        """Return a model that these patients have taught.
+
+        It goes on from the last one, unless they are so few that it must stay near the release.
+        """
         places = [at for at, owner in enumerate(self._owners) if owner in patients]
-        self.model = self._tuned(self.model, _Lesson(places, len(patients), stage))
-        return self.model
+        lesson = _Lesson(places, len(patients) < _ENOUGH, stage)
+        self._latest = self._tuned(self.release if lesson.is_small else self._latest, lesson)
+        return self._latest
 
     def _tuned(self, model: Segmenter, lesson: _Lesson) -> Segmenter:
         if isinstance(model, AveragedModel):
@@ -88,7 +91,7 @@ class Tuner:
         network, patch = copy.deepcopy(model.network), model.spec.network.patch
         lessons = building.FLAT_LESSONS if len(patch) == 2 else building.DEEP_LESSONS
         scans = [self._scans[at] for at in lesson.places]
-        self._teach(network, scans, _gentler(lessons), patch, lesson.stage)
+        self._teach(network, scans, _scaled(lessons, _GENTLE), patch, lesson.stage)
         return Model(model.spec, network)
 
     def _head(self, model: HeadModel, lesson: _Lesson) -> HeadModel:
@@ -96,7 +99,7 @@ class Tuner:
         task, head = model.spec.task, copy.deepcopy(model.head)
         votes = [model.features.vote([self._scans[at].load()], task) for at in lesson.places]
         own = functional.normalize(torch.stack(votes).sum(0), dim=1)
-        point(head, directions_of(head, task).lerp(own, lesson.share))
+        point(head, directions_of(head, task) + own)
         return HeadModel(model.spec, head, model.features)
 
     def _cascade(self, release: HeadModel, lesson: _Lesson) -> HeadModel:
@@ -104,15 +107,21 @@ class Tuner:
         start, windows = self._windows(release, lesson)
         model, window = building.with_student(start, _SEED), start.layers.spec.window
         own, task, lessons = model.layers, model.spec.task, building.lessons_in(window)
-        assert own.student and own.correction is not None
-        some = windows[:: len(windows) // _MOST_FITTED + 1]
-        described = [redrawing.for_outline(view, window.is_flat) for view, _ in some]
-        fitting = Fitting(described, outline_sizes(task), task, window, _ROUNDS, _RATE, noise=0)
-        own.outline[:] = fitting.on_masks(own.outline, [labels for _, labels in some])
+        assert own.student
+        unet, earlier = own.student.unet, start.layers.student
         scans = [StoredScan.create(self._scratch, v.image.float(), labels) for v, labels in windows]
-        lessons = _gentler(lessons) if start.layers.student else lessons
-        self._teach(own.student.unet, scans, lessons, window.patch, lesson.stage)
-        building.take_up_student(model, [view for view, _ in some], 0.5 + lesson.share / 2)
+        if earlier and lesson.is_small:
+            self._teach(unet, scans, _scaled(lessons, _BRIEF), window.patch, lesson.stage)
+            _move_halfway(unet, earlier.unet)
+            return model
+        lessons = _scaled(lessons, _GENTLE) if earlier else lessons
+        self._teach(unet, scans, lessons, window.patch, lesson.stage)
+        views, masks = zip(*windows[:: len(windows) // _MOST_FITTED + 1], strict=True)
+        if not (lesson.is_small and release.spec.cascade):
+            described = [redrawing.for_outline(view, window.is_flat) for view in views]
+            fitting = Fitting(described, outline_sizes(task), task, window, _ROUNDS, _RATE, noise=0)
+            own.outline[:] = fitting.on_masks(own.outline, masks)
+        building.take_up_student(model, views, _STUDENT_SHARE)
         return model
 
     def _windows(self, release: HeadModel, lesson: _Lesson) -> tuple[HeadModel, list[Labelled]]:
@@ -133,11 +142,20 @@ class Tuner:
         patch: tuple[int, ...],
         stage: str,
     ) -> None:
-        task, on_step = self.model.spec.task, partial(self._progress, stage)
+        task, on_step = self.release.spec.task, partial(self._progress, stage)
         train_student(
             network.train(), scans, lessons, patch=patch, task=task, seed=_SEED, on_step=on_step
         )
 
 
-def _gentler(lessons: TrainingSpec) -> TrainingSpec:
-    return lessons.model_copy(update={"learning_rate": _GENTLER * lessons.learning_rate})
+def _scaled(lessons: TrainingSpec, share: float) -> TrainingSpec:
+    steps, rate = math.ceil(share * lessons.steps), share * lessons.learning_rate
+    return lessons.model_copy(update={"steps": steps, "learning_rate": rate})
+
+
+def _move_halfway(network: torch.nn.Module, towards: torch.nn.Module) -> None:
+    """The mean of a network's weights before and after tuning keeps much of what each knew."""
+    other = towards.state_dict()
+    for name, values in network.state_dict().items():
+        if values.is_floating_point():
+            values.lerp_(other[name], 0.5)

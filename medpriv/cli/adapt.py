@@ -28,7 +28,7 @@ def run(options: Namespace) -> None:
     scores = {"Before": result.dice_before, "After": result.dice_after}
     show_table([{name: f"{dice:.3f}" for name, dice in scores.items()}])
     if result.is_tuned:
-        say(f"Kept the tuned model, and went on tuning it on all {result.patients} patients.")
+        say(f"Kept the tuned model, and tuned it again on all {result.patients} patients.")
     else:
         say("Tuning did not help, so the released weights were kept.")
     say(f"Wrote {result.folder}")

@@ -17,7 +17,7 @@ def adapted(tmp_path_factory):
         patch.chdir(folder)
         with seeded_noise():
             assert study("run", rows("far away"), "--seed", 1) == 0
-        lessons_of(patch, 25, 0.1)
+        lessons_of(patch, 40, 0.15)
         release, cases = folder / "run/release/model", rows("ann bob cat dan")
         result = adapt_model(release, write_rows(folder / "own.csv", cases), folder / "ours")
     return SimpleNamespace(release=release, cases=cases, result=result, home=folder / "home")

@@ -32,7 +32,7 @@ def taught(monkeypatch):
 
     def tuned(tuner, patients, stage):
         calls.append(sorted(patients))
-        return tuner.model
+        return tuner.release
 
     monkeypatch.setattr(Tuner, "tuned", tuned)
     return calls

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from medpriv import load_model
+from medpriv.adapting import tuning
 from medpriv.adapting.tuning import Tuner
 from medpriv.features.backbone import Backbone
 from medpriv.models.cascade import building
@@ -88,3 +89,22 @@ def test_each_member_of_an_average_is_tuned(finished, patients, tmp_path):
         (alone, 0.75),
     ]
     assert alone != student.digest()
+
+
+def test_few_patients_move_only_the_student_and_enough_refit_the_outline(
+    probe, patients, tmp_path, monkeypatch
+):
+    release = tuned(probe, patients, tmp_path)
+    name, start = "student.unet.output_block.conv.conv.bias", release.network.state_dict()
+
+    def shift(unet, *_, **__):
+        unet.output_block.conv.conv.bias.data += 2
+
+    monkeypatch.setattr(tuning, "train_student", shift)
+    few = tuned(release, patients, tmp_path).network.state_dict()
+    assert [key for key in start if not torch.equal(few[key], start[key])] == [name]
+    assert torch.allclose(few[name], start[name] + 1)
+    monkeypatch.setattr(tuning, "_ENOUGH", 3)
+    enough = tuned(release, patients, tmp_path).network.state_dict()
+    assert torch.allclose(enough[name], start[name] + 2)
+    assert not torch.equal(enough["outline"], start["outline"])
