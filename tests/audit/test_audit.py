@@ -14,6 +14,7 @@ from medpriv.privacy.mechanism import Bound
 from medpriv.privacy.randomness import Randomness
 from medpriv.privacy.secure_sum import Share
 from medpriv.rounds.method import methods
+from medpriv.rounds.plan import Parties
 from medpriv.study.config_file import STOCK, load_config
 from tests.helpers import independent_epsilon, medpriv
 
@@ -31,10 +32,10 @@ def no_backbone(monkeypatch):
     monkeypatch.setattr(Features, "vote", None)
 
 
-def verdict(method, canaries=200, **changes):
+def verdict(method, canaries=200, loses_site=False, **changes):
     stock = "lgg_probe" if method in ("cascade", "probe", "validation") else "lgg_pate"
     config = load_config(STOCK / f"{stock}.yaml", BRIEF | changes)
-    return audit(config.model_copy(update={"method": method}), canaries)
+    return audit(config.model_copy(update={"method": method}), canaries, loses_site=loses_site)
 
 
 def slow_but(quick, names):
@@ -80,6 +81,15 @@ def test_shares_that_forget_the_colluders_are_caught(monkeypatch, method):
     deviation = Share.deviation
     monkeypatch.setattr(Share, "deviation", lambda own, sd: deviation(replace(own, honest=4), sd))
     assert not verdict(method, 300, **SECURE, **{"privacy.colluders": 3}).passed
+
+
+@pytest.mark.parametrize("method", slow_but(["federated"], ["federated", "cascade"]))
+def test_a_plan_that_loses_a_site_passes_only_with_larger_shares(monkeypatch, method):
+    three = SECURE | {"sites": dict.fromkeys("ABC", 1)}
+    result = verdict(method, 300, loses_site=True, **three)
+    assert result.passed and result.claimed == 8 and result.bound > 0.5 * 8
+    monkeypatch.setattr(Parties, "shares", lambda own, remaining: own.honest)
+    assert not verdict(method, 1000, loses_site=True, **three).passed
 
 
 @pytest.mark.parametrize(

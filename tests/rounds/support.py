@@ -1,5 +1,6 @@
 """Sites and coordinators for tests: in this process, and by files in the current folder."""
 
+import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from medpriv.models.weights import tensors_sha256
 from medpriv.privacy.account import Account, LedgerBinding
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.register import Register
+from medpriv.protocol.roster import COORDINATOR, Party
+from medpriv.protocol.signatures import sign_request
 from medpriv.protocol.wire import SIGNED, pack, unpack
 from medpriv.rounds.messages import Answer, Question
 from medpriv.rounds.method import find_method, methods
@@ -28,6 +31,7 @@ TASK = Task(channels=("t1", "flair"), classes=("lesion",))
 TERMS = {"study": "s", "task": TASK, "epsilon": 8, "delta": 1e-5, "trust": "site"}
 TRUSTS = ["site", "secure_sum", "aggregator"]
 REQUEST = Path("run/request.medpriv")
+STAGED = {"plugins": f"[{json.dumps(str(Path(__file__).with_name('staged')))}]", "method": "staged"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,11 @@ def forgotten_plugins():
     methods.cache_clear()
 
 
+def resigned(content, change, sites=("SiteA",)):
+    hub = Party.load(COORDINATOR, Path("coordinator.keys"), Path("roster.yaml"))
+    return sign_request(hub, altered(content, lambda body, _: change(body)), sites)
+
+
 def words(settings):
     return [word for key, value in settings.items() for word in (f"--{key}", value)]
 
@@ -82,6 +91,11 @@ def coordinate(*more):
 def site(name, *more, request=REQUEST):
     answer = ["--output", f"answers/{name}.medpriv"]
     return medpriv("site", request, "--config", f"sites/{name}/site.yaml", *answer, *more)
+
+
+def play(*names, more=()):
+    assert [site(name) for name in names] == [0] * len(names)
+    assert coordinate("--answers", "answers", *more) == 0
 
 
 def finish_by_files(*names):

@@ -7,20 +7,18 @@ from safetensors.torch import load_file
 from medpriv import MedprivError
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.randomness import Randomness
-from medpriv.privacy.secure_sum import Share
 from medpriv.protocol.links import MemoryLink
-from medpriv.protocol.roster import COORDINATOR, Keys, Party
-from medpriv.protocol.signatures import sign_request
+from medpriv.protocol.roster import Keys
 from medpriv.study import run as study_run
 from medpriv.study.setups import Coordinated
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import independent_epsilon, on_backbone, read_statement, train
 from tests.rounds.support import (
     REQUEST,
-    altered,
     charged,
     configure,
     coordinate,
+    resigned,
     service,
     site,
     spent,
@@ -36,25 +34,6 @@ def three(tmp_path_factory):
     spec = PhantomSpec(sites=3, patients_per_site=2, public=2, test=1, size=24)
     cases = write_phantoms(spec, tmp_path_factory.mktemp("three"))
     return {"data.cases": cases, "privacy.trust": "secure_sum", "federated.sampling_rate": 1}
-
-
-@pytest.fixture
-def streams(monkeypatch):
-    """Fail if a site masks twice under one label."""
-    seen, masked = [], Share.masked
-
-    def record(self, steps):
-        seen.append((self.site, self.label))
-        return masked(self, steps)
-
-    monkeypatch.setattr(Share, "masked", record)
-    yield seen
-    assert len(set(seen)) == len(seen) > 0
-
-
-def resigned(content, change):
-    hub = Party.load(COORDINATOR, Path("coordinator.keys"), Path("roster.yaml"))
-    return sign_request(hub, altered(content, lambda body, _: change(body)), SITES)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A plan of several stages and sampled rounds, by files."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -12,28 +11,24 @@ from medpriv.rounds.halves import SiteHalf
 from tests.helpers import independent_epsilon, read_statement, train
 from tests.rounds.support import (
     REQUEST,
+    STAGED,
     altered,
     charged,
     coordinate,
     finish_by_files,
     forgotten_plugins,  # noqa: F401
     kill,
+    play,
     site,
     spent,
     words,
 )
 
-STAGED = {"plugins": f"[{json.dumps(str(Path(__file__).with_name('staged')))}]", "method": "staged"}
 ANSWER = Path("answers/SiteA.medpriv")
 pytestmark = [
     pytest.mark.usefixtures("forgotten_plugins"),
     pytest.mark.filterwarnings("ignore:divide by zero"),  # Opacus, for a rate of 1.
 ]
-
-
-def play(*names, more=()):
-    assert [site(name) for name in names] == [0] * len(names)
-    assert coordinate("--answers", "answers", *more) == 0
 
 
 def counts():
