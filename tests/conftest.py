@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import shutil
 import signal
 import socket
 import sqlite3
@@ -15,7 +16,7 @@ from hypothesis import settings
 from lightning.fabric.utilities import registry
 
 from medpriv.dpsgd import seeding
-from medpriv.report import page
+from medpriv.report import page as report
 from medpriv.study.config_file import load_config
 from medpriv.study.split import split_study
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
@@ -31,7 +32,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 seeding._LIBRARIES.update(("pytest", "_pytest"))
 # Each Trainer would read the entry points of every installed package.
 registry.entry_points = cache(registry.entry_points)
-_draw_chart, _charts = page._noise_chart, {}
+_draw_chart, _charts = report._noise_chart, {}
 
 
 def _chart_drawn_once(sites):
@@ -40,7 +41,7 @@ def _chart_drawn_once(sites):
     return _charts[key]
 
 
-page._noise_chart = _chart_drawn_once
+report._noise_chart = _chart_drawn_once
 
 
 class _Unflushed(sqlite3.Connection):
@@ -187,3 +188,16 @@ def apart(config, tmp_path, monkeypatch):
         return split_study(load_config(config, {"output": "run", **overrides}), tmp_path)
 
     return lay_out
+
+
+@pytest.fixture
+def page():
+    """A browser's tab."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    quiet = "gpu", "quic", "background-networking", "component-update", "sync"
+    with sync_playwright() as playwright:
+        flags = ["--no-first-run", *(f"--disable-{name}" for name in quiet)]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags).new_page()

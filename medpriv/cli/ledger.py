@@ -54,6 +54,7 @@ def run(options: Namespace) -> None:
     else:
         for path in found.paths:
             show_ledger(path)
+            _show_decisions(path)
 
 
 def show_ledger(path: Path) -> None:
@@ -72,6 +73,15 @@ def show_ledger(path: Path) -> None:
         say("Of its patients, the one who has spent most, here and elsewhere:")
     _show_total(histories, [ledger.cap])
     say()
+
+
+def _show_decisions(path: Path) -> None:
+    from medpriv.privacy.ledger import Ledger
+    from medpriv.site.consent import decisions
+
+    for each in decisions(Ledger(path)):
+        line = f"Request {each.terms.id[:8]} {each.terms.cover.study.name}: {each}"
+        say(" ".join(line.split()))
 
 
 def say_withdrawn(name: str, history: "History", already: str = "") -> None:
@@ -109,6 +119,8 @@ def _row(entry: "Entry") -> dict[str, str]:
 
     run, register = entry.run, standing_register()
     purpose = f"{run.purpose} (NOT PRIVATE)" if run.id in register.insecure else run.purpose
+    if name := run.about.get("cover", {}).get("name"):
+        purpose += f": {' '.join(name.split())}"
     if aside := register.set_aside.get(run.study):
         purpose += f" (set aside by {aside['by']})"
     return {

@@ -79,8 +79,14 @@ class Desk:
                 quote = self.inbox.quote(item)
             except MedprivError as error:
                 fault, can_approve = str(error), False
-        own = {"quote": quote, "fault": fault, "can_approve": can_approve}
-        return self._page("request", item=item, activity=activity, **own)
+        return self._page(
+            "request",
+            item=item,
+            activity=activity,
+            quote=quote,
+            fault=fault,
+            can_approve=can_approve,
+        )
 
     async def decide(self, request: Request) -> Response:
         form, item = await self._form(request), self._item(request)

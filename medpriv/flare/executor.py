@@ -98,7 +98,10 @@ def _config_path(fl_ctx: FLContext) -> Path:
 
 def _respond(config: Path, request: bytes) -> bytes | None:
     try:
-        return bytes(_service(config).respond_on_time(request))
+        service = _service(config)  # It first sends all that is printed to the site's log.
+        from medpriv.site.replies import reply_live
+
+        return reply_live(service, request)
     except Exception:
         print(f"{datetime.now(UTC):%F %T} A request was refused.", file=sys.stderr)
         traceback.print_exc()

@@ -48,8 +48,8 @@ class _Seal(Spec):
     to: tuple[str, ...]
     signature: str = ""
 
-    def is_for(self, party: Party) -> bool:
-        return _address(party.roster, party.name) in self.to
+    def is_for(self, name: str, roster: Roster) -> bool:
+        return _address(roster, name) in self.to
 
 
 class _FirstSeal(Spec):
@@ -64,14 +64,14 @@ class _FirstSeal(Spec):
     answers: str = ""
     signature: str = ""
 
-    def is_for(self, party: Party) -> bool:
-        if self.roster != party.roster.digest():
+    def is_for(self, name: str, roster: Roster) -> bool:
+        if self.roster != roster.digest():
             raise MedprivError(
                 f"{self.signer} signed it under another roster. It is replayed from another "
                 "consortium, or your rosters differ: compare them with medpriv keys"
             )
-        asked = (name for at, name in enumerate(party.roster.sites) if at in self.asked)
-        return party.name in (COORDINATOR, *asked)
+        asked = (site for at, site in enumerate(roster.sites) if at in self.asked)
+        return name in (COORDINATOR, *asked)
 
 
 _SEALS = TypeAdapter[_Seal | _FirstSeal](_Seal | _FirstSeal)
@@ -94,7 +94,7 @@ def issued(party: Party, content: bytes) -> float:
 def open_request(party: Party, content: bytes, max_age_days: float) -> bytes:
     """With ``math.inf``, any date is accepted."""
     seal, request = _open_request(party, content)
-    if not seal.is_for(party):
+    if not seal.is_for(party.name, party.roster):
         raise Misdirected(
             "it is replayed or misdirected: it asks other sites, or the coordinator's roster has "
             "other keys for this one"
@@ -111,7 +111,7 @@ def open_request(party: Party, content: bytes, max_age_days: float) -> bytes:
 def open_answer(party: Party, content: bytes) -> tuple[str, bytes]:
     """Return the site that signed an answer, and the answer."""
     seal, answer = _open(party, content)
-    if not seal.is_for(party):
+    if not seal.is_for(COORDINATOR, party.roster):
         raise MedprivError(
             f"{seal.signer} signed it for another coordinator. It is replayed from another "
             "consortium, or your rosters differ: compare them with medpriv keys"

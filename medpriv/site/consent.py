@@ -1,15 +1,17 @@
 """What an operator is asked to agree to, and what they decided. The site's ledger keeps both."""
 
 import getpass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.records import now
 from medpriv.privacy.statement import Trust
 from medpriv.protocol.cover import Cover
-from medpriv.rounds.messages import Question
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Stored
+
+if TYPE_CHECKING:  # Reading a ledger needs no PyTorch.
+    from medpriv.rounds.messages import Question
 
 FORMAT = 1
 
@@ -32,7 +34,7 @@ class Terms(Stored):
     rounds: int
 
     @classmethod
-    def of(cls, question: Question, sender: str = "", issued: float | None = None) -> Self:
+    def of(cls, question: "Question", sender: str = "", issued: float | None = None) -> Self:
         request, method = question.request, question.method
         return cls(
             id=request.digest(),

@@ -13,10 +13,9 @@ from medpriv.protocol.wire import pack, require_size, unpack
 from medpriv.rounds.messages import Question
 from medpriv.rounds.site import SiteRun
 from medpriv.site.consent import Terms, decide, standing
-from medpriv.site.service import SiteService
+from medpriv.site.service import LEAST_SECONDS, SiteService
 from medpriv.support.errors import MedprivError
 
-_LEAST_SECONDS = 2.0
 _SLOW_ROUND = (
     "Warning: a round took %.3g seconds, but was allowed %.3g, so its timing may say something "
     "about your patients. Set round_seconds higher."
@@ -65,7 +64,7 @@ def on_time(
 
     It gives a function that admits a request, and allows the time for that one's round.
     """
-    started, allowed = time.monotonic(), service.config.round_seconds or _LEAST_SECONDS
+    started, allowed = time.monotonic(), service.config.round_seconds or LEAST_SECONDS
 
     def admit(content: bytes) -> tuple[Question, SiteRun]:
         nonlocal allowed

@@ -1,6 +1,5 @@
 """A site that runs on its own, from its own config."""
 
-import logging
 import math
 import shutil
 import time
@@ -34,11 +33,7 @@ from medpriv.support.scratch import lasting_scratch
 from medpriv.volumes.checks import Finding, survey_cases
 from medpriv.volumes.manifest import PRIVATE_SPLITS, raise_faults, read_manifest
 
-_LEAST_SECONDS, _TIME_MARGIN, _DAY = 2.0, 2, 24 * 3600
-_SLOW_ROUND = (
-    "Warning: a round took %.3g seconds, but was allowed %.3g, so its timing may say something "
-    "about your patients. Set round_seconds higher."
-)
+LEAST_SECONDS, _TIME_MARGIN, _DAY = 2.0, 2, 24 * 3600
 
 
 class SiteService(Site):
@@ -65,11 +60,17 @@ class SiteService(Site):
             for plan in self.cache.iterdir():
                 if time.time() - plan.stat().st_mtime > self.policy.max_age_days * _DAY:
                     shutil.rmtree(plan)
-            if (count := (roll := Roll.of(self.config)).ledger.withdrawals()) != self._forgotten:
-                mend_ledger(roll)
-                forget_at_site(roll, is_locked=True)
-                self._forgotten = count
-            yield
+            self._finish_withdrawals()
+            try:
+                yield
+            finally:
+                self._finish_withdrawals()
+
+    def _finish_withdrawals(self) -> None:
+        if (count := (roll := Roll.of(self.config)).ledger.withdrawals()) != self._forgotten:
+            mend_ledger(roll)
+            forget_at_site(roll, is_locked=True)
+            self._forgotten = count
 
     @cached_property
     def cache(self) -> Path:
@@ -96,18 +97,6 @@ class SiteService(Site):
             self._run, self._listed = None, listed
         return super().admit(question)
 
-    def respond_on_time(self, content: bytes) -> bytes:
-        """Answer or refuse at a time that follows from public numbers and the config alone."""
-        started, allowed = time.monotonic(), self.config.round_seconds or _LEAST_SECONDS
-        try:
-            run = self.admit(question := self.read(content))
-            allowed = self.seconds_for(question, run.plan)
-            return self.answer(question, run)
-        finally:
-            if (taken := time.monotonic() - started) > allowed:
-                logging.getLogger("medpriv").warning(_SLOW_ROUND, taken, allowed)
-            time.sleep(-taken % allowed)
-
     def answer(self, question: Question, run: SiteRun) -> bytes:
         """If a patient withdraws during the round, it is worked out again without them."""
         with suppress(WithdrawnError), run.data.workers:
@@ -131,7 +120,7 @@ class SiteService(Site):
         if round_.number == 1:  # The site checks its files.
             scans = self._declared.scans
             whole += preparing(scans, question.request.task).times(scans.count)
-        return max(_LEAST_SECONDS, _TIME_MARGIN * whole.seconds)
+        return max(LEAST_SECONDS, _TIME_MARGIN * whole.seconds)
 
     def _open(self, question: Question) -> tuple[SiteData, LedgerBinding]:
         config, request = self.config, question.request

@@ -32,6 +32,8 @@ class Withdrawal:
     deleted: Sequence[Path]
     #: How many stored answers that held them were deleted from ledgers.
     answers: int
+    #: If not, a round was at work, and deletes their files when it ends.
+    is_finished: bool
 
     @property
     def releases(self) -> list[Entry]:
@@ -44,8 +46,13 @@ def study_of(entry: Entry) -> About:
     return About(**entry.run.about.get("cover", {}))
 
 
-def withdraw(config: SiteConfig | Roll, patient: str, by: str, reason: str = "") -> Withdrawal:
-    """Record it at once. Then wait for any round at work, and delete what was kept of them."""
+def withdraw(
+    config: SiteConfig | Roll, patient: str, by: str, reason: str = "", *, wait: bool = True
+) -> Withdrawal:
+    """Record it at once. Then wait for any round at work, and delete what was kept of them.
+
+    Without ``wait``, a site's round that is at work is left to delete it.
+    """
     roll = Roll.of(config)
     if not by.strip():
         raise MedprivError("Name who records this withdrawal.")
@@ -61,17 +68,17 @@ def withdraw(config: SiteConfig | Roll, patient: str, by: str, reason: str = "")
             where = (ledger.id, roll.site.name) if roll.site else ()
             register.note(Withdrawn(person.marks, now(), by, reason, *where).note())
     (record,) = roll.records([person])
-    answers, deleted = _copy_to_ledgers(roll, record.history), []
+    answers, deleted, is_held = _copy_to_ledgers(roll, record.history), [], True
     if roll.site:
-        with _waiting_for(roll.folder):
-            deleted += forget_at_site(roll, is_locked=True)
+        with _waiting_for(roll.folder, wait) as is_held:
+            deleted += forget_at_site(roll, is_locked=True) if is_held else []
     runs = (*record.runs, *record.history.set_aside)
     studies = {Path(each.run.about["folder"]) for each in runs if "folder" in each.run.about}
     for private in sorted(studies | (set() if roll.site else {roll.folder.resolve()})):
         if (private / "run.json").exists():
             with _waiting_for(private), claimed(private, private / "scratch"):
                 deleted += forget_in(roll, [*private.glob("sites/*")])
-    return Withdrawal(record, not earlier, deleted, answers)
+    return Withdrawal(record, not earlier, deleted, answers, is_held)
 
 
 def forget_at_site(
@@ -113,11 +120,13 @@ def _copy_to_ledgers(roll: Roll, history: History) -> int:
 
 
 @contextmanager
-def _waiting_for(folder: Path) -> Iterator[None]:
+def _waiting_for(folder: Path, wait: bool = True) -> Iterator[bool]:
     with ExitStack() as stack:
+        is_held = True
         try:
             stack.enter_context(exclusive_folder(folder, folder / "scratch"))
         except MedprivError:
-            logging.getLogger("medpriv").warning(_WAITING, folder)
-            stack.enter_context(exclusive_folder(folder, folder / "scratch", wait=True))
-        yield
+            if is_held := wait:
+                logging.getLogger("medpriv").warning(_WAITING, folder)
+                stack.enter_context(exclusive_folder(folder, folder / "scratch", wait=True))
+        yield is_held

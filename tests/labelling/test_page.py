@@ -3,7 +3,6 @@
 import base64
 import io
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,6 @@ from medpriv.volumes.pictures import COLOURS, clearest_channel
 from medpriv.volumes.sheets import ACROSS, PLANE, SLICE, sheet
 from tests.helpers import write_rows
 from tests.labelling.support import label, save, scan
-
-_QUIET = "gpu", "quic", "background-networking", "component-update", "sync"
 
 
 def outline_in(picture, tolerance=0):
@@ -82,33 +79,26 @@ def test_the_page_draws_the_mask_that_is_on_disk(model):
 
 
 @pytest.mark.slow
-def test_a_browser_shows_the_worst_first_and_text_as_text(model):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
+def test_a_browser_shows_the_worst_first_and_text_as_text(model, page):
     hostile = "<img src=x onerror=document.title=1>"
     for name, side, width in (("small", 3, 24), (hostile, 8, 24), ("wide", 4, 48), ("mid", 5, 24)):
         scan(f"{name}.nii.gz", side, width)
     names = ("small", hostile, "wide", "mid", "missing")
     rows = [{"patient": hostile, "image": f"{name}.nii.gz"} for name in names]
     assert label(write_rows(Path("list.csv"), rows), "--overlays") == 2
-    with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{name}" for name in _QUIET)]
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
-        asked = []
-        page.on("request", lambda request: asked.append(request.url))
-        page.set_viewport_size({"width": 400, "height": 800})
-        page.goto(address := Path("out/review.html").absolute().as_uri())
-        order = ("missing", "wide", hostile, "mid", "small")
-        assert page.locator("h2").all_inner_texts() == [
-            f"{place}. {name}.nii.gz" for place, name in enumerate(order, 1)
-        ]
-        assert "0.256 ml" in page.locator("#scan3").inner_text()
-        page.click("summary")
-        page.click("text=small.nii.gz")
-        assert page.url.endswith("#scan5")
-        widths = page.evaluate("[...document.images].map(each => each.naturalWidth)")
-        assert widths == [3 * PLANE] * 4
-        assert page.evaluate("document.documentElement.scrollWidth") <= 400
-        assert [url for url in asked if not url.startswith("data:")] == [address]
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.goto(address := Path("out/review.html").absolute().as_uri())
+    order = ("missing", "wide", hostile, "mid", "small")
+    assert page.locator("h2").all_inner_texts() == [
+        f"{place}. {name}.nii.gz" for place, name in enumerate(order, 1)
+    ]
+    assert "0.256 ml" in page.locator("#scan3").inner_text()
+    page.click("summary")
+    page.click("text=small.nii.gz")
+    assert page.url.endswith("#scan5")
+    widths = page.evaluate("[...document.images].map(each => each.naturalWidth)")
+    assert widths == [3 * PLANE] * 4
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert [url for url in asked if not url.startswith("data:")] == [address]

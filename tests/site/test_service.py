@@ -8,6 +8,7 @@ import pytest
 from medpriv import MedprivError, run_study
 from medpriv.protocol.wire import unpack
 from medpriv.site.config import SiteConfig
+from medpriv.site.replies import reply_live
 from tests.helpers import medpriv
 from tests.rounds.support import REQUEST, charged, configure, coordinate, service, site, spent
 
@@ -23,16 +24,16 @@ def taking(seconds, monkeypatch):
     """Have each answer seem to take this long. Return the times at which they leave."""
     left, ticks = [], (tick for _ in range(99) for tick in (0, seconds))
     clock = SimpleNamespace(monotonic=ticks.__next__, sleep=lambda nap: left.append(seconds + nap))
-    monkeypatch.setattr("medpriv.site.service.time", clock)
+    monkeypatch.setattr("medpriv.site.replies.time", clock)
     return left
 
 
 @pytest.mark.parametrize(("taken", "leaves"), [(0.3, 2), (2.5, 4)])
 def test_answers_and_refusals_leave_at_a_steady_pace(asked, monkeypatch, caplog, taken, leaves):
     left, own = taking(taken, monkeypatch), service("SiteA", round_seconds=2)
-    own.respond_on_time(asked)
+    reply_live(own, asked)
     with pytest.raises(MedprivError):
-        own.respond_on_time(asked[:-1])
+        reply_live(own, asked[:-1])
     overruns = [record.args[0] for record in caplog.records if "round_seconds" in record.message]
     assert left == pytest.approx([leaves] * 2) and overruns == [taken] * 2 * (taken > 2)
 
@@ -42,7 +43,7 @@ def test_the_usual_pace_follows_the_declared_sizes_and_not_the_scans(asked, monk
     left = taking(0.1, monkeypatch)
     for name, count in (("SiteA", 2), ("SiteB", 2), ("SiteB", 20)):
         configure(name, round_seconds=None, largest_scan={"per_patient": count})
-        service(name).respond_on_time(asked)
+        reply_live(service(name), asked)
     assert 2 < left[0] == left[1] and left[2] == pytest.approx(10 * left[0], rel=0.05)
 
 

@@ -110,7 +110,7 @@ class Fit(ABC):
         self.interrupts.start()
 
     def save_if_stopped(self, exception: BaseException) -> None:
-        """Keep the steps that are paid for, if Ctrl-C, SIGTERM or a withdrawal has ended the fit."""
+        """Keep the steps that are paid for, if Ctrl-C, SIGTERM or a withdrawal ended the fit."""
         trainer = self.trainer
         signalled = self.interrupts.held or trainer.received_sigterm
         stopped = signalled or isinstance(
