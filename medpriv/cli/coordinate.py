@@ -42,6 +42,8 @@ def by_files(config: "StudyConfig", options: Namespace) -> None:
         config = config.model_copy(update={"validation": type(config.validation)()})
     if options.watch and (len(options.answers) != 1 or options.answers[0].is_file()):
         raise MedprivError("--watch needs --answers with the one folder that the sites watch too.")
+    if options.patience is not None and not (options.watch and options.patience >= 0):
+        raise MedprivError("--patience goes with --watch, and takes zero seconds or more.")
     request = config.output / "request.medpriv"
     if options.answers and not (options.watch or request.exists()):
         raise MedprivError(f"{request} is missing. Give the --output in which it was written.")
@@ -51,6 +53,8 @@ def by_files(config: "StudyConfig", options: Namespace) -> None:
         link: Link = FileLink(config.output, options.answers, options.without)
         if options.watch:
             link = WatchLink(options.answers[0], options.patience, options.without, _tell)
+            if not options.dry_run:
+                say(f"Watching {options.answers[0].absolute()}. Press Ctrl+C to stop.", "bold")
         execute(Coordinated(config, link), dry_run=options.dry_run)
     except AwaitingAnswers as waiting:
         request, asking = waiting.request, waiting.asking

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from medpriv.protocol.cover import Refusal
 from medpriv.protocol.links import Asking, Reply, messages_below
@@ -18,12 +18,14 @@ from medpriv.support.files import write_atomically
 POLL_SECONDS = 0.5
 #: A site pads its answers' times, and a large site's padding is long.
 USUAL_PATIENCE = 24 * 3600
+# A copy may end, or a lock may be lifted, without a change to the file's size or times.
+_RECHECK_SECONDS = 20
 _Read = TypeVar("_Read")
 
 
 @dataclass
 class Mailbox(Generic[_Read]):
-    """The messages in a folder. Each file is read again only when it changes."""
+    """The messages in a folder. A sound file is read again only when it changes."""
 
     folder: Path
     #: Returns ``None`` for a file that is somebody else's, and raises for a faulty one.
@@ -31,8 +33,12 @@ class Mailbox(Generic[_Read]):
     #: Why each faulty file was passed over at the last look.
     faults: dict[Path, str] = field(default_factory=dict)
     _known: dict[Path, tuple[object, _Read | MedprivError | None]] = field(default_factory=dict)
+    _recheck: float = 0.0
 
     def look(self) -> dict[Path, _Read]:
+        if time.monotonic() >= self._recheck:
+            self._known = {p: own for p, own in self._known.items() if p not in self.faults}
+            self._recheck = time.monotonic() + _RECHECK_SECONDS
         self._known = dict(self._each())
         found = {path: own for path, (_, own) in self._known.items() if own is not None}
         self.faults = {p: str(own) for p, own in found.items() if isinstance(own, MedprivError)}
@@ -51,7 +57,9 @@ class Mailbox(Generic[_Read]):
             return self.read(path)
         except MedprivError as error:
             return error
-        except PermissionError:  # Windows locks a file while it is copied.
+        except FileNotFoundError:
+            raise
+        except OSError:  # Windows locks a file while it is copied.
             return MedprivError("it cannot be opened")
 
 
@@ -84,24 +92,30 @@ class WatchLink:
         request, patience = self.folder / f"{run}-{asking.round:03}{SUFFIX}", self.patience
         if patience is None:
             patience = USUAL_PATIENCE if asking.round > 1 else float("inf")
-        for earlier in {*self.folder.glob(f"{run}-*{SUFFIX}")} - {request}:
-            earlier.unlink(missing_ok=True)
         mailbox, deadline = Mailbox(self.folder, partial(_reply, asking)), float("inf")
-        told, warned = None, set[Path]()
+        told, warned = None, set[str]()
+        self.folder.mkdir(parents=True, exist_ok=True)
         while True:
-            post(request, asking.content, run)
-            # An operator who declined may have thought again, so an answer outranks a refusal.
-            found = sorted(mailbox.look().values(), key=lambda each: each[0])
-            replies = {site: reply for _, site, reply in found}
-            if any(is_answer for is_answer, *_ in found):
-                deadline = min(deadline, time.monotonic() + patience)
-            missing = sorted({*asking.sites} - {*replies, *self.without})
-            if not missing or time.monotonic() > deadline:
-                return list(replies.values())
-            if told != missing:
-                self.tell(asking, told := missing)
-            self.reject([f"{p}: {mailbox.faults[p]}." for p in mailbox.faults.keys() - warned])
-            warned.update(mailbox.faults)
+            try:
+                post(request, asking.content, run)
+                for earlier in {*self.folder.glob(f"{run}-*{SUFFIX}")} - {request}:
+                    with suppress(PermissionError):
+                        earlier.unlink(missing_ok=True)
+                found = sorted(mailbox.look().values())
+            except OSError as error:  # A tool may hold a file, or a share may be away for a while.
+                faults = {f"{error.filename or self.folder}: {error.strerror or error}."}
+            else:
+                replies = {each.site: each.reply for each in found}
+                if any(each.is_answer for each in found):
+                    deadline = min(deadline, time.monotonic() + patience)
+                missing = sorted({*asking.sites} - {*replies, *self.without})
+                if not missing or time.monotonic() > deadline:
+                    return list(replies.values())
+                if told != missing:
+                    self.tell(asking, told := missing)
+                faults = {f"{path}: {fault}." for path, fault in mailbox.faults.items()}
+            self.reject(sorted(faults - warned))
+            warned |= faults
             time.sleep(POLL_SECONDS)
 
     def reject(self, faults: Sequence[str]) -> None:
@@ -109,11 +123,20 @@ class WatchLink:
             logging.getLogger("medpriv").warning("Passed over for now: %s", fault)
 
 
-def _reply(asking: Asking, path: Path) -> tuple[bool, str, Reply] | None:
-    """Return whether a file answers or declines this round, its site, and its content."""
+class _Found(NamedTuple):
+    """Of a site's replies, the greatest counts. An operator who declined may have thought again."""
+
+    is_answer: bool
+    written: float
+    site: str
+    reply: Reply
+
+
+def _reply(asking: Asking, path: Path) -> _Found | None:
     heading = heading_of(path)
     is_ours = (heading.get("request"), heading.get("round", 1)) == (asking.run, asking.round)
     if not (is_ours and str(heading.get("site")) in asking.sites):
         return None
     site, (said, _) = asking.read(content := read_at_most(path, asking.limit), None)
-    return not isinstance(said, Refusal), site, Reply(str(path), content)
+    is_answer = not isinstance(said, Refusal)
+    return _Found(is_answer, path.stat().st_mtime, site, Reply(str(path), content))

@@ -55,7 +55,8 @@ def require_allowed(
             f"Round {number} lacks the sums of {names}, and policy.min_sites at "
             f"{', '.join(strict)} does not allow a secure sum of {len(fewest)} site(s). Nothing is "
             f"lost: run the study again when {names} can answer. Or have those sites lower "
-            "policy.min_sites and answer this round again, which costs nothing."
+            "policy.min_sites and answer this round again, which costs nothing. Sites that watch "
+            "a folder do so when they delete their replies."
         )
 
 

@@ -17,6 +17,7 @@ from medpriv.support.progress import Progress, no_progress
 from medpriv.support.spec import Stored
 
 _RETRY_SECONDS = 20
+_INBOX = "The inbox"
 _log = logging.getLogger("medpriv")
 
 
@@ -59,7 +60,7 @@ class Watcher:
     def watch(self) -> None:
         self._note()
         while True:
-            self._attempt("The inbox", partial(self.work, is_unattended=True))
+            self._attempt(_INBOX, partial(self.work, is_unattended=True))
             time.sleep(POLL_SECONDS)
 
     def work(self, *, is_unattended: bool) -> None:
@@ -105,10 +106,13 @@ class Watcher:
         earlier = self.faults.pop(name, None)
         try:
             act()
-        except (MedprivError, OSError) as error:
-            self.faults[name], self._retry[name] = str(error), time.monotonic() + _RETRY_SECONDS
-            if str(error) != earlier:
-                _log.warning("%s: %s.", name[:9], str(error).rstrip("."))
+        except Exception as error:  # A plugin's fault or a lack of memory must stop no other plan.
+            is_foreseen = isinstance(error, MedprivError | OSError)
+            fault = str(error) if is_foreseen else f"{type(error).__name__}: {error}"
+            self.faults[name], self._retry[name] = fault, time.monotonic() + _RETRY_SECONDS
+            if fault != earlier:
+                what = name if name == _INBOX else f"Request {name[:8]}"
+                _log.warning("%s: %s.", what, fault.rstrip("."))
         if self.faults.get(name) != earlier:
             with suppress(OSError):  # The fault may be a full disk.
                 self._note()

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from medpriv import MedprivError
+from medpriv.methods.cascade.coordinator import Cascade
+from medpriv.methods.cascade.request import SHARES
 from medpriv.privacy.secure_sum import honest_shares
 from medpriv.protocol.cover import REFUSAL, Refusal
 from medpriv.protocol.links import Reply
@@ -22,6 +24,7 @@ from medpriv.study.run import run_setup
 from medpriv.study.setups import Coordinated
 from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import independent_epsilon, read_statement
+from tests.methods.cascade.support import settings
 from tests.rounds.support import (
     REQUEST,
     STAGED,
@@ -248,4 +251,17 @@ def test_federated_training_keeps_its_model_if_any_round_is_lost(four, monkeypat
     release = run_setup(Coordinated(config, Wire({D: (first, silent)})))
     assert [own[0] for own in spans() if not own[3]] == [first] and spans()[-1][1] == 5
     assert ("taught" in release.statement) == (first < 5) == (not release.guarantee.limits)
+    assert all(torch.isfinite(own).all() for own in release.model.network.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(1, 11))
+def test_a_cascade_makes_its_model_if_any_round_is_lost(four, backbone, monkeypatch, first):
+    monkeypatch.setattr(Cascade, "_is_taught", lambda _, state: "taught" in state)
+    for stage, (share, rounds) in SHARES.items():
+        monkeypatch.setitem(SHARES, stage, (share, min(rounds, 2)))
+    config = four(**settings(backbone) | {"privacy.trust": "secure_sum"})
+    release = run_setup(Coordinated(config, Wire({D: (first, silent)})))
+    assert [own[:2] for own in spans() if not own[3]] == [(first, first)] and spans()[-1][1] == 10
+    assert release.statement["taught"] and charged(spent(A)) == [10]
     assert all(torch.isfinite(own).all() for own in release.model.network.parameters())
