@@ -109,7 +109,9 @@ def answer(name):
 
 def answering(*names):
     while True:
-        yield [answer(name) for name in names] and None
+        for name in names:
+            answer(name)
+        yield
 
 
 def test_a_site_answers_each_round_once_however_its_requests_arrive(study, capsys, caplog):
@@ -161,7 +163,8 @@ def test_one_approval_covers_a_plan_although_the_watcher_is_stopped(study, monke
 
     def rest():
         for number in (3, 4, 5):
-            yield put(str(number), next_request()) and None
+            put(str(number), next_request())
+            yield
 
     with monkeypatch.context() as patch:
         assert during(script(), site_a) == 130 and charged(spent(A)) == [1]
@@ -185,7 +188,8 @@ def test_faulty_requests_stop_no_other_and_are_tried_again(study, monkeypatch, c
         for name, content in {"junk": b"\0" * 99, "altered": made["good"] + b" "}.items():
             put(name, content)
         for name, content in made.items():
-            yield put(name, content) and None
+            put(name, content)
+            yield
         yield 60
         assert charged(spent(A)) == [1]
         monkeypatch.setattr(half, "prepare", prepare)
@@ -232,7 +236,8 @@ def test_patience_runs_from_a_rounds_first_answer(study, more, waits):
     def script():
         yield next(answering(A, B))
         yield 2 * waits
-        yield answer(A) and None
+        answer(A)
+        yield
         yield waits - 1
         assert asked()[0] == 2
         yield 2
@@ -252,8 +257,10 @@ def test_a_refusal_is_not_waited_for_and_an_answer_outranks_it(study):
         return Path(f"answers/{B}.medpriv").rename(BOX / f"z{asked()[0]}.medpriv")
 
     def script():
-        yield [answer(A), answer(B), decline()] and None
-        yield [answer(A), decline()] and None
+        answer(A), answer(B), decline()
+        yield
+        answer(A), decline()
+        yield
         yield from answering(A)
 
     assert during(script(), coordinator) == 0
