@@ -117,7 +117,7 @@ def test_configs_are_valid(text):
 
 
 def test_every_key_of_a_sites_config_is_described():
-    page = (ROOT / "docs/hospitals.md").read_text()
+    page = (ROOT / "docs/site.md").read_text()
     assert [
         key for key in (*SiteConfig.model_fields, *Policy.model_fields) if key not in page
     ] == []

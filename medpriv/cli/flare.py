@@ -1,4 +1,4 @@
-"""Run a study live on NVFlare. See docs/hospitals.md."""
+"""Run a study live on NVFlare. See docs/nvflare.md."""
 
 import json
 import os

@@ -58,7 +58,8 @@ def quote(service: SiteService, terms: Terms, question: Question, run: SiteRun) 
     left, facts = most.room(), own.facts
     facts["Patients"] = str(run.patients)
     facts["Spent with it"] = f"Up to epsilon {most.spent.epsilon:g} in all"
-    facts["Left after it"] = f"Epsilon {left:g}" if left < float("inf") else "There is no cap"
+    room = f"Epsilon {left:g} for one more study. Studies together reveal less than their sum"
+    facts["Left after it"] = room if left < float("inf") else "There is no cap"
     facts["Work"] = f"About {service.cost}"
     if (parties := run.request.parties) and isinstance(budget, SharedPlan):
         facts["Trust"] = (
