@@ -8,8 +8,6 @@ from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
-
 from medpriv.privacy.account import LedgerBinding
 from medpriv.protocol.roster import Roster
 from medpriv.site.inbox import Inbox, State
@@ -49,7 +47,6 @@ def desk(config):
     return turn
 
 
-@pytest.mark.slow
 def test_a_newcomer_gets_from_keys_to_a_validated_model(backbone, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (study, (study_keys, *commands)), (site, (site_keys, _)) = map(
