@@ -38,7 +38,7 @@ class _Asked(NamedTuple):
 
 class _Replied(NamedTuple):
     request: str
-    round: str
+    round: int
     is_answer: bool
 
 
@@ -103,8 +103,10 @@ class Inbox:
                 state = State.EXPIRED
             else:
                 state = State.RUNNING if is_approved else State.WAITING
-            own = replies.get(_Replied(terms.id, str(round_), state != State.DECLINED))
-            is_due = bool(file and (decision or is_approved) and not (own or is_expired))
+            own = replies.get(_Replied(terms.id, round_, state != State.DECLINED))
+            # A late copy of an old round must not take the place of a later round's reply.
+            is_past = any(e.request == terms.id and e.round > round_ for e in replies)
+            is_due = bool(file and (decision or is_approved) and not (own or is_expired or is_past))
             items.append(Item(terms, state, decision, file, round_, own, is_due, bool(run)))
         return sorted(items, key=lambda each: each.terms.issued or 0, reverse=True)
 
@@ -180,7 +182,9 @@ class Inbox:
             if signer != party.name:
                 return None
         kind, body, _ = unpack(content)
-        return _Replied(str(body.get("request")), str(body.get("round", 1)), kind != REFUSAL)
+        if not isinstance(number := body.get("round", 1), int):
+            return None
+        return _Replied(str(body.get("request")), number, kind != REFUSAL)
 
     def _open(self) -> None:
         self.service = SiteService(config := SiteConfig.load(self._config))
