@@ -158,7 +158,9 @@ def _open(party: Party, content: bytes) -> tuple[_Seal | _FirstSeal, bytes]:
     except (InvalidSignature, ValueError):
         raise MedprivError(f"it is forged: the roster's {seal.signer} did not sign it") from None
     if seal.message != _hash(message):
-        raise MedprivError(f"it was altered after {seal.signer} signed it. Copy it again")
+        raise MedprivError(
+            f"it was cut short or altered after {seal.signer} signed it. Copy it again"
+        )
     return seal, message
 
 

@@ -34,7 +34,7 @@ class Policy(Spec):
     backbones: tuple[str, ...] = (BackboneSpec().name,)
     #: The fewest colluding sites that a secure sum must allow for. Unset, it is refused.
     colluders: NonNegativeInt | None = None
-    #: The fewest sites that a secure sum may have. By default, all on the roster.
+    #: The fewest sites that a secure sum may have. By default, more than half of the roster.
     min_sites: Count | None = None
     #: Answer without a roster, although anybody could then have written a request.
     unsigned: bool = False

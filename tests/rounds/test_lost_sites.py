@@ -255,8 +255,9 @@ def test_federated_training_keeps_its_model_if_any_round_is_lost(four, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1, 11))
+@pytest.mark.parametrize("first", [1, 4, 10])
 def test_a_cascade_makes_its_model_if_any_round_is_lost(four, backbone, monkeypatch, first):
+    """The survey and the choice have one round each. Round 4 brings the outline's setup."""
     monkeypatch.setattr(Cascade, "_is_taught", lambda _, state: "taught" in state)
     for stage, (share, rounds) in SHARES.items():
         monkeypatch.setitem(SHARES, stage, (share, min(rounds, 2)))

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from medpriv.protocol import mailbox
+from medpriv.protocol.roster import Keys, Roster
 from medpriv.rounds.site import SiteRun
 from medpriv.site import watching
+from medpriv.volumes.phantoms import PhantomSpec, write_phantoms
 from tests.helpers import medpriv, read_statement, stop
 from tests.rounds.support import (
     REQUEST,
@@ -197,7 +199,7 @@ def test_faulty_requests_stop_no_other_and_are_tried_again(study, monkeypatch, c
 
     monkeypatch.setattr(half, "prepare", crashing)
     assert during(script(), site_a, "--yes") == 130 and charged(spent(A)) == [1, 1]
-    for cause in ("policy.max_epsilon", "ZeroDivisionError", "it is damaged", "it was altered"):
+    for cause in ("policy.max_epsilon", "ZeroDivisionError", "it is damaged", "or altered"):
         assert caplog.text.count(cause) == 1
 
 
@@ -300,6 +302,36 @@ def test_a_policy_that_is_lowered_lets_a_watched_study_go_on(study, capsys):
     configure(A, {"min_sites": 1})
     replies()[1].unlink()
     assert during(only_a(), coordinator, "--patience", 1) == 0 and charged(spent(A)) == [6]
+
+
+def test_new_keys_void_only_that_sites_own_messages(study):
+    study("site")
+
+    def script():
+        answer(A), answer(B)
+        yield
+        answer(B)
+        (keys := Keys()).save(Path(f"sites/{B}/private/site.keys"))
+        Roster({**Roster.load(Path("roster.yaml")).keys, B: keys.public}).save(Path("roster.yaml"))
+        answer(A)
+
+    assert during(script(), coordinator) == 130
+    assert during(answering(A, B), coordinator) == 0
+    assert "lost_sites" not in read_statement(Path("run"))
+    assert [charged(spent(name)) for name in SITES] == [[6], [6]]
+
+
+def test_a_validation_of_one_round_goes_through_the_folder_too(apart, finished, tmp_path, capsys):
+    spec = PhantomSpec(sites=2, patients_per_site=1, validation=4, public=1, test=0, size=16)
+    apart(**{"data.cases": write_phantoms(spec, tmp_path / "own"), "privacy.trust": "secure_sum"})
+    given = ["--config", "coordinator.yaml", "--model", finished / "release/model"]
+    command = ["validate", *given, "--output", "scores", "--answers", BOX, "--patience", 0]
+    assert during(answering(A), medpriv, *command) == 2
+    assert f"cannot be opened without {B}" in capsys.readouterr().err
+    answer(B)
+    assert during([], medpriv, *command) == 0
+    assert [*read_statement(Path("scores"))["validation"]] == SITES
+    assert [len(spent(name)) for name in SITES] == [1, 1]
 
 
 @pytest.mark.parametrize(
