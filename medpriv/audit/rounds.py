@@ -109,9 +109,12 @@ def rounds_trial(
         replace(stage, shape=(stage.shape[0], 2 * count), groups=stage.groups and count)
         for stage in forecast.plan.stages
     ]
-    request = CanaryRequest(**terms, own=stages)
-    keys = {name: Keys() for name in (request.parties.sites if request.parties else [TARGET])}
+    parties = (request := CanaryRequest(**terms, own=stages)).parties
+    keys = {name: Keys() for name in (parties.sites if parties else [TARGET])}
     roster, runs = Roster({name: own.public for name, own in keys.items()}), dict[str, SiteRun]()
+    if parties:  # A forecast knows no keys, and a site masks only with those that it is told of.
+        parties = parties.model_copy(update={"keys_sha256": roster.digest(keys)})
+        request = request.model_copy(update={"parties": parties})
     # A group has a second patient, who is there in both runs.
     names = list(map(str, range(count * (1 + any(stage.groups for stage in stages)))))
     patients: dict[str, Any] = dict.fromkeys(names)
@@ -130,7 +133,7 @@ def rounds_trial(
         party = Party(name, keys[name], roster)
         runs[name] = SiteRun(Question(method, request), data, ledger, party)
         runs[name].min_sites = 1
-        if request.parties and at < request.parties.colluders:
+        if parties and at < parties.colluders:
             runs[name].randomness = _KnownNoise()
 
     def respond(name: str, content: bytes) -> bytes:

@@ -80,7 +80,8 @@ def _forecast(config: StudyConfig) -> Forecast:
     """Under ``secure_sum`` there are as many sites as the config names."""
     privacy, others = config.privacy, list[str]()
     if privacy.trust == "secure_sum":
-        others += map(str, range(max(len(config.sites) or _USUAL_SITES, privacy.colluders + 1) - 1))
+        count = max(len(config.sites) or _USUAL_SITES, privacy.colluders + 1)
+        others += (f"site {number}" for number in range(1, count))
     sites = {TARGET: _MOST_CANARIES} | dict.fromkeys(others, 1)
     scans, task = ScanSizes(10, (32, 32, 32), (240, 240, 155)), config.data.task(("any",))
     return forecast_of(SizedStudy(config.recipe(), task, sites, scans, scans, scans))

@@ -85,11 +85,12 @@ def test_shares_that_forget_the_colluders_are_caught(monkeypatch, method):
 
 @pytest.mark.parametrize("method", slow_but(["federated"], ["federated", "cascade"]))
 def test_a_plan_that_loses_a_site_passes_only_with_larger_shares(monkeypatch, method):
-    three = SECURE | {"sites": dict.fromkeys("ABC", 1)}
+    # The attack on sampled rounds is too blunt to notice that half of the variance is missing.
+    three = SECURE | {"sites": dict.fromkeys("ABC", 1), "federated.sampling_rate": 1}
     result = verdict(method, 300, loses_site=True, **three)
     assert result.passed and result.claimed == 8 and result.bound > 0.5 * 8
     monkeypatch.setattr(Parties, "shares", lambda own, remaining: own.honest)
-    assert not verdict(method, 1000, loses_site=True, **three).passed
+    assert not verdict(method, 500, loses_site=True, **three).passed
 
 
 @pytest.mark.parametrize(
