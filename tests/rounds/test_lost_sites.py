@@ -145,10 +145,10 @@ def test_a_lost_site_costs_one_round(four, streams, monkeypatch, repeatable_keys
     assert epsilon(3) <= stated["secure_sum"]["epsilon_if_all_others_collude"]
 
 
-@pytest.mark.parametrize("first", [1, 3, 5])
-def test_without_a_secure_sum_it_costs_no_round(four, first):
+@pytest.mark.parametrize(("trust", "first"), [("site", 1), ("aggregator", 3), ("site", 5)])
+def test_without_a_secure_sum_it_costs_no_round(four, trust, first):
     wire = Wire({D: (first, silent)})
-    release = run_setup(Coordinated(four(**{"privacy.trust": "site"}), wire))
+    release = run_setup(Coordinated(four(**{"privacy.trust": trust}), wire))
     assert [len(own) for own in wire.asked.values()] == [4] * first + [3] * (5 - first)
     assert [own.rounds for own in release.guarantee.sites.values()][:3] == [5] * 3
     assert all(opened for *_, opened in spans()) and release.statement["lost_sites"] == {D: first}
