@@ -84,7 +84,9 @@ def _run_file(service: "SiteService", content: bytes, options: Namespace) -> int
             return 1
         is_declined = not is_agreed
     if not decision or decision.is_approved == is_declined:
-        decide(ledger, terms, not is_declined, options.by, options.reason)
+        said = not is_declined, options.by, options.reason
+        decision = decide(ledger, terms, *said, overrules=is_declined or options.yes)
+        is_declined = not decision.is_approved
     with progress_bars() as service.progress:
         write_atomically(output, reply(service, content), mode=0o600, writer=config.writer)
     what = "the refusal" if is_declined else "the answer"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.records import now
 from medpriv.privacy.statement import Trust
+from medpriv.privacy.tables import Tables
 from medpriv.protocol.cover import Cover
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Stored
@@ -71,13 +72,25 @@ class Decision(Stored):
 
 
 def decide(
-    ledger: Ledger, terms: Terms, is_approved: bool, by: str | None = None, reason: str = ""
+    ledger: Ledger,
+    terms: Terms,
+    is_approved: bool,
+    by: str | None = None,
+    reason: str = "",
+    *,
+    overrules: bool = True,
 ) -> Decision:
-    """Record a decision. It is that of the user who is logged in, unless ``by`` names another."""
+    """Record a decision, and return the one that now holds.
+
+    It is that of the user who is logged in, unless ``by`` names another. Without ``overrules``, it
+    gives way to one that holds already, which may have come while the site's files were checked.
+    """
     if not (by := (getpass.getuser() if by is None else by).strip()):
         raise MedprivError("Name who decides.")
     decision = Decision(terms=terms, is_approved=is_approved, by=by, date=now(), reason=reason)
     with ledger.tables(write=True) as tables:
+        if not overrules and (earlier := _standing(_read(tables, ledger), terms)):
+            return earlier
         tables.add_note({"decision": decision.model_dump(mode="json"), "format": FORMAT})
     return decision
 
@@ -85,13 +98,21 @@ def decide(
 def decisions(ledger: Ledger) -> list[Decision]:
     """Return every decision, oldest first."""
     with ledger.tables() as tables:
-        notes = [note for note in tables.notes() if "decision" in note]
+        return _read(tables, ledger)
+
+
+def standing(ledger: Ledger, terms: Terms) -> Decision | None:
+    """Return the decision that holds for a request, if there is one."""
+    return _standing(decisions(ledger), terms)
+
+
+def _read(tables: Tables, ledger: Ledger) -> list[Decision]:
+    notes = [note for note in tables.notes() if "decision" in note]
     if any(note["format"] != FORMAT for note in notes):
         raise MedprivError(f"{ledger.path}: a later release wrote in it. Upgrade medpriv.")
     return [Decision.model_validate(note["decision"]) for note in notes]
 
 
-def standing(ledger: Ledger, terms: Terms) -> Decision | None:
-    """Return the decision that holds for a request, if there is one."""
-    latest = {each.terms.id: each for each in decisions(ledger)}.get(terms.id)
+def _standing(decided: list[Decision], terms: Terms) -> Decision | None:
+    latest = {each.terms.id: each for each in decided}.get(terms.id)
     return latest if latest and latest.covers(terms) else None

@@ -118,9 +118,11 @@ class Inbox:
         return quote(self.service, item.terms, question, run)
 
     def decide(self, item: Item, is_approved: bool, by: str | None, reason: str = "") -> None:
+        """A yes overrules only the no that ``item`` was listed with."""
         if is_approved:
             self.quote(item)
-        decide(self.service.ledger.open(), item.terms, is_approved, by, reason)
+        overrules = not is_approved or item.state == State.DECLINED
+        decide(self.service.ledger.open(), item.terms, is_approved, by, reason, overrules=overrules)
 
     def reply(self, item: Item, holding: Callable[[float], None] | None = None) -> Path:
         """Answer or decline a request's latest round, as was decided.
@@ -129,7 +131,7 @@ class Inbox:
         """
         service, content, ledger = self.service, self._content(item), self.service.ledger.open()
         if not item.decision:  # It was approved before ledgers kept decisions.
-            decide(ledger, item.terms, True, "Not recorded")
+            decide(ledger, item.terms, True, "Not recorded", overrules=False)
         if holding and item.state != State.DECLINED:
             with on_time(service, holding) as admit, service.running():
                 admit(content)

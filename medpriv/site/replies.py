@@ -52,7 +52,7 @@ def reply_live(service: SiteService, content: bytes) -> bytes:
         if not decision or decision.is_approved:
             admit(content)
         if not decision:
-            decide(ledger, terms, True, "The site's policy, on NVFlare")
+            decide(ledger, terms, True, "The site's policy, on NVFlare", overrules=False)
         return reply(service, content)
 
 

@@ -9,10 +9,11 @@ from medpriv import MedprivError
 from medpriv.privacy.ledger import Ledger
 from medpriv.protocol.cover import REFUSAL, About
 from medpriv.protocol.wire import unpack
-from medpriv.site.consent import decisions
+from medpriv.site.consent import decide, decisions
 from medpriv.site.history import history
 from medpriv.site.inbox import Inbox
-from medpriv.site.replies import reply_live
+from medpriv.site.replies import read_terms, reply_live
+from medpriv.site.roll import Roll
 from tests.helpers import ROOT, medpriv, read_statement
 from tests.rounds.support import (
     REQUEST,
@@ -150,3 +151,28 @@ def test_stored_decisions_open(tmp_path):
     ledger = shutil.copy(ROOT / "tests/fixtures/decisions/site.ledger", tmp_path)
     assert decided(ledger) == [(False, "A"), (True, "B")]
     assert {each.terms.cover.study for each in decisions(Ledger(Path(ledger)))} == {ABOUT}
+
+
+@pytest.mark.parametrize("way", ["script", "folder", "live"])
+def test_a_refusal_stands_although_it_came_while_the_files_were_checked(way, monkeypatch):
+    lay_out()
+    content, own, surveyed = post("run").read_bytes(), service("North"), Roll.surveyed
+
+    def declining(*given):
+        decide(own.ledger.open(), read_terms(own, content)[1], False, "A")
+        return surveyed(*given)
+
+    monkeypatch.setattr(Roll, "surveyed", declining)
+    if way == "live":
+        reply_live(service("North", round_seconds=0.01), content)
+    else:
+        assert site("North") == 1 if way == "script" else answer_folder("--yes") == 0
+    assert not spent("North") and decided() == [(False, "A")]
+
+
+def test_a_plan_from_before_decisions_were_kept_can_be_stopped_while_it_is_queued():
+    lay_out(rounds=2)
+    service("North").respond(post("run").read_bytes())
+    (item,) = (inbox := Inbox(NORTH)).items()
+    inbox.decide(item, False, "A")
+    assert unpack(unsigned(inbox.reply(item).read_bytes())).kind == REFUSAL
