@@ -3,13 +3,15 @@
 import getpass
 from typing import TYPE_CHECKING, Self
 
+from pydantic import ValidationError
+
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.records import now
 from medpriv.privacy.statement import Trust
 from medpriv.privacy.tables import Tables
-from medpriv.protocol.cover import Cover
+from medpriv.protocol.cover import Cover, Refusal
 from medpriv.support.errors import MedprivError
-from medpriv.support.spec import Stored
+from medpriv.support.spec import Stored, explain
 
 if TYPE_CHECKING:  # Reading a ledger needs no PyTorch.
     from medpriv.rounds.messages import Question
@@ -87,6 +89,11 @@ def decide(
     """
     if not (by := (getpass.getuser() if by is None else by).strip()):
         raise MedprivError("Name who decides.")
+    if not is_approved:
+        try:
+            Refusal(request=terms.id, site="", reason=reason)
+        except ValidationError as error:
+            raise MedprivError(f"The refusal could not be sent: {explain(error)}") from None
     decision = Decision(terms=terms, is_approved=is_approved, by=by, date=now(), reason=reason)
     with ledger.tables(write=True) as tables:
         if not overrules and (earlier := _standing(_read(tables, ledger), terms)):

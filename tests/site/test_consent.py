@@ -176,3 +176,9 @@ def test_a_plan_from_before_decisions_were_kept_can_be_stopped_while_it_is_queue
     (item,) = (inbox := Inbox(NORTH)).items()
     inbox.decide(item, False, "A")
     assert unpack(unsigned(inbox.reply(item).read_bytes())).kind == REFUSAL
+
+
+def test_a_reason_that_could_never_be_sent_is_not_recorded():
+    lay_out()
+    ask()
+    assert site("North", "--decline", "--reason", "x" * 2001) == 2 and not decided()
