@@ -16,7 +16,7 @@ from medpriv.protocol.wire import SUFFIX, read_at_most, unpack
 from medpriv.site.config import SiteConfig
 from medpriv.site.consent import Decision, Terms, decide, decisions
 from medpriv.site.quote import Quote, expiry, quote
-from medpriv.site.replies import on_time, read_terms, reply
+from medpriv.site.replies import read_terms, reply, reply_on_time
 from medpriv.site.service import SiteService
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
@@ -127,18 +127,16 @@ class Inbox:
     def reply(self, item: Item, holding: Callable[[float], None] | None = None) -> Path:
         """Answer or decline a request's latest round, as was decided.
 
-        Given ``holding``, an answer is held until its time, and that is told for how many seconds.
+        Given ``holding``, a reply is held until its time, and that is told for how many seconds.
         """
         service, content, ledger = self.service, self._content(item), self.service.ledger.open()
         if not item.decision:  # It was approved before ledgers kept decisions.
             decide(ledger, item.terms, True, "Not recorded", overrules=False)
-        if holding and item.state != State.DECLINED:
-            with on_time(service, holding) as admit, service.running():
-                admit(content)
-                reply(service, content)
-        # By now a patient may have withdrawn, or the operator may have stopped the plan.
-        with service.running():
-            content = reply(service, content)
+        if holding:
+            content = reply_on_time(service, content, holding, service.running)
+        else:
+            with service.running():
+                content = reply(service, content)
         start = f"reply-{item.terms.id[:8]}-{file_name(service.config.name, '.' * 40)}."
         path = self.outbox / f"{start}{item.round:03}{SUFFIX}"
         write_atomically(path, content, writer=service.config.writer)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from medpriv.protocol.cover import REFUSAL, Refusal
 from medpriv.protocol.roster import COORDINATOR
@@ -12,7 +12,7 @@ from medpriv.protocol.signatures import issued, open_request, sign_answer
 from medpriv.protocol.wire import pack, require_size, unpack
 from medpriv.rounds.messages import Question
 from medpriv.rounds.site import SiteRun
-from medpriv.site.consent import Terms, decide, standing
+from medpriv.site.consent import Decision, Terms, decide, standing
 from medpriv.site.service import LEAST_SECONDS, SiteService
 from medpriv.support.errors import MedprivError
 
@@ -34,11 +34,16 @@ def read_terms(service: SiteService, content: bytes) -> tuple[Question, Terms]:
 
 def reply(service: SiteService, content: bytes) -> bytes:
     """Do as the operator has decided."""
-    question, terms = read_terms(service, content)
-    if not (decision := standing(service.ledger.open(), terms)):
+    terms = read_terms(service, content)[1]
+    return _as_decided(service, content, standing(service.ledger.open(), terms))
+
+
+def _as_decided(service: SiteService, content: bytes, decision: Decision | None) -> bytes:
+    if not decision:
         raise MedprivError("nobody has approved it")
     if decision.is_approved:
         return service.respond(content)
+    question, terms = read_terms(service, content)
     whose = {"request": terms.id, "site": service.config.name, "round": question.round}
     refusal = pack(REFUSAL, Refusal(**whose, reason=decision.reason))
     return sign_answer(service.party, refusal) if service.party else refusal
@@ -46,14 +51,33 @@ def reply(service: SiteService, content: bytes) -> bytes:
 
 def reply_live(service: SiteService, content: bytes) -> bytes:
     """A live site approves whatever its policy allows, unless the operator has declined it."""
-    with on_time(service) as admit:
-        terms = read_terms(service, content)[1]
-        decision = standing(ledger := service.ledger.open(), terms)
-        if not decision or decision.is_approved:
-            admit(content)
-        if not decision:
-            decide(ledger, terms, True, "The site's policy, on NVFlare", overrules=False)
-        return reply(service, content)
+    return reply_on_time(service, content, approver="The site's policy, on NVFlare")
+
+
+def reply_on_time(
+    service: SiteService,
+    content: bytes,
+    tell: Callable[[float], None] = lambda seconds: None,
+    working: Callable[[], AbstractContextManager[None]] = nullcontext,
+    approver: str = "",
+) -> bytes:
+    """Reply at a time that says nothing of the patients.
+
+    If one of them withdraws or the operator decides anew while it is held, it is made and held
+    again, since that may mean opening their files.
+    """
+    while True:
+        with on_time(service, tell) as admit, working():
+            terms, run = read_terms(service, content)[1], None
+            decision = standing(ledger := service.ledger.open(), terms)
+            if not decision or decision.is_approved:
+                run = admit(content)[1]
+            if approver and not decision:
+                decision = decide(ledger, terms, True, approver, overrules=False)
+            made = _as_decided(service, content, decision)
+        is_outdated = run and run.account.binding.withdrawn()
+        if not is_outdated and standing(ledger, terms) == decision:
+            return made
 
 
 @contextmanager
