@@ -120,12 +120,14 @@ def _decide(inbox: "Inbox", options: Namespace, shown: set[str], item: "Item") -
     """With nobody at the terminal, a request waits for --yes or for the desk."""
     if item.terms.id in shown:
         return
-    _show_quote(item.terms, inbox.quote(item))
+    # A check of the scans would put off the next answer by a time that depends on them.
+    is_unattended = options.watch and (options.yes or not sys.stdin.isatty())
+    _show_quote(item.terms, inbox.quote(item, reads_scans=not is_unattended))
     if (is_agreed := options.yes or (_asked() if sys.stdin.isatty() else None)) is None:
         say(f"It waits. To approve it: medpriv site {item.file} --config {options.config} --yes")
         shown.add(item.terms.id)
     else:
-        inbox.decide(item, is_agreed, options.by, options.reason)
+        inbox.decide(item, is_agreed, options.by, options.reason, reads_scans=not is_unattended)
 
 
 def _asked() -> bool | None:

@@ -15,7 +15,8 @@ from medpriv.protocol.signatures import Misdirected, open_answer
 from medpriv.protocol.wire import SUFFIX, read_at_most, unpack
 from medpriv.site.config import SiteConfig
 from medpriv.site.consent import Decision, Terms, decide, decisions
-from medpriv.site.quote import Quote, expiry, quote
+from medpriv.site.policy import check_request
+from medpriv.site.quote import Quote, expiry, quote, stated
 from medpriv.site.replies import read_terms, reply, reply_on_time
 from medpriv.site.service import SiteService
 from medpriv.support.errors import MedprivError
@@ -111,16 +112,30 @@ class Inbox:
     def item(self, request: str) -> Item | None:
         return next((each for each in self.items() if each.terms.id == request), None)
 
-    def quote(self, item: Item) -> Quote:
-        """Check a request against the policy, the ledger and the site's files. Nothing is spent."""
-        question = self.service.read(self._content(item))
+    def quote(self, item: Item, *, reads_scans: bool = True) -> Quote:
+        """Check a request against the policy, the ledger and the site's files. Nothing is spent.
+
+        Without ``reads_scans``, all but the policy is left until the request is answered.
+        """
+        question, policy = self.service.read(self._content(item)), self.service.policy
+        if not reads_scans:
+            check_request(question.method, question.request, policy, self.service.party)
+            return stated(item.terms, policy)
         (run := self.service.admit(question)).check(question)
         return quote(self.service, item.terms, question, run)
 
-    def decide(self, item: Item, is_approved: bool, by: str | None, reason: str = "") -> None:
+    def decide(
+        self,
+        item: Item,
+        is_approved: bool,
+        by: str | None,
+        reason: str = "",
+        *,
+        reads_scans: bool = True,
+    ) -> None:
         """A yes overrules only the no that ``item`` was listed with."""
         if is_approved:
-            self.quote(item)
+            self.quote(item, reads_scans=reads_scans)
         overrules = not is_approved or item.state == State.DECLINED
         decide(self.service.ledger.open(), item.terms, is_approved, by, reason, overrules=overrules)
 

@@ -1,5 +1,6 @@
 """What may happen while a site works unattended, and what its answers' times may show."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,14 @@ from medpriv.site.inbox import Inbox
 from medpriv.site.replies import read_terms, reply_live
 from medpriv.site.roll import Roll
 from medpriv.site.withdrawal import withdraw
-from tests.rounds.support import charged, service, spent, unsigned
-from tests.site.support import NORTH, ask, lay_out, post
+from tests.helpers import medpriv, stop
+from tests.rounds.support import (
+    charged,
+    service,
+    spent,
+    unsigned,
+)
+from tests.site.support import INBOX, NORTH, ask, lay_out, post
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
@@ -78,3 +85,14 @@ def test_a_request_that_is_approved_after_it_was_listed_as_declined_is_held(held
     decide(inbox.service.ledger.open(), item.terms, True, "B")
     inbox.reply(item, lambda seconds: None)
     assert held.log == ONE_HOLD
+
+
+@pytest.mark.parametrize(("more", "log"), [(["--yes"], ONE_HOLD), ([], [])])
+def test_a_watcher_opens_no_scan_outside_a_hold(held, monkeypatch, more, log):
+    lay_out()
+    post("run")
+    held.log.clear()
+    clock = SimpleNamespace(**vars(time) | {"sleep": stop})
+    monkeypatch.setattr("medpriv.site.watching.time", clock)
+    assert medpriv("site", INBOX, "--config", NORTH, "--watch", *more) == 130
+    assert held.log == log and charged(spent("North")) == [1] * len(more)
