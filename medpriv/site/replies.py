@@ -93,7 +93,7 @@ def on_time(
     def admit(content: bytes) -> tuple[Question, SiteRun]:
         nonlocal allowed
         run = service.admit(question := service.read(content))
-        allowed = service.seconds_for(question, run.plan)
+        allowed = service.seconds_for(question, run)
         return question, run
 
     try:

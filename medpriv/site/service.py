@@ -16,7 +16,6 @@ from medpriv.privacy.accounting import check_target
 from medpriv.protocol.roster import Party
 from medpriv.rounds.halves import cost_at_site
 from medpriv.rounds.messages import Question
-from medpriv.rounds.plan import Plan
 from medpriv.rounds.site import SiteRun
 from medpriv.site.config import LargestScan, SiteConfig
 from medpriv.site.data import SiteData
@@ -52,6 +51,8 @@ class SiteService(Site):
         self.config, self.progress, self._listed = config, progress, (b"", 0)
         #: How many withdrawals were on record when the folder was last cleared of them.
         self._forgotten = 0
+        #: The run, stage and setup that the latest new answer left prepared.
+        self._worked: tuple[SiteRun, str, str] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -100,31 +101,37 @@ class SiteService(Site):
     def answer(self, question: Question, run: SiteRun) -> bytes:
         """If a patient withdraws during the round, it is worked out again without them."""
         with suppress(WithdrawnError), run.data.workers:
-            return super().answer(question, run)
+            before, worked, self._worked = run.account.position(), self._worked, None
+            answer = super().answer(question, run)
+            stage = run.plan.rounds[question.round - 1].stage
+            is_new = run.account.position() != before
+            self._worked = (run, stage.name, question.setup_sha256) if is_new else worked
+            return answer
         self._run = None
         return self.answer(question, self.admit(question))
 
-    def seconds_for(self, question: Question, plan: Plan) -> float:
+    def seconds_for(self, question: Question, run: SiteRun) -> float:
         """Return the time that an admitted round is allowed.
 
         Unless the config sets it, allow for a lot with every patient, whose scans are all as large
-        as was declared.
+        as was declared. A restart, another request or another setup has the site prepare again.
         """
         if self.config.round_seconds:
             return self.config.round_seconds
-        round_ = plan.rounds[min(question.round, len(plan.rounds)) - 1]
+        round_ = run.plan.rounds[min(question.round, len(run.plan.rounds)) - 1]
         half, stage = question.method.load("site"), replace(round_.stage, rate=1.0)
         once, whole = half.cost(question.request, stage, self._declared)
-        if not round_.step:
+        worked, *setup = self._worked or (None, "", "")
+        if not round_.step or worked is not run or setup != [stage.name, question.setup_sha256]:
             whole += once
-        if round_.number == 1:  # The site checks its files.
+        if round_.number == 1 or worked is not run:  # The site checks its files.
             scans = self._declared.scans
             whole += preparing(scans, question.request.task).times(scans.count)
         return max(LEAST_SECONDS, _TIME_MARGIN * whole.seconds)
 
     def _open(self, question: Question) -> tuple[SiteData, LedgerBinding]:
         config, request = self.config, question.request
-        task, split = request.task, question.method.split
+        task, split, self._worked = request.task, question.method.split, None
         if request.delta > (config.lifetime_delta or 1):
             raise MedprivError(f"its delta of {request.delta:g} is above the lifetime cap")
         manifest = read_manifest(config.cases, sequences=task.channels)

@@ -1,6 +1,7 @@
 """What may happen while a site works unattended, and what its answers' times may show."""
 
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,12 @@ from medpriv.site.roll import Roll
 from medpriv.site.withdrawal import withdraw
 from tests.helpers import medpriv, stop
 from tests.rounds.support import (
+    REQUEST,
     charged,
+    configure,
+    coordinate,
     service,
+    site,
     spent,
     unsigned,
 )
@@ -96,3 +101,17 @@ def test_a_watcher_opens_no_scan_outside_a_hold(held, monkeypatch, more, log):
     monkeypatch.setattr("medpriv.site.watching.time", clock)
     assert medpriv("site", INBOX, "--config", NORTH, "--watch", *more) == 130
     assert held.log == log and charged(spent("North")) == [1] * len(more)
+
+
+def test_a_round_is_allowed_the_time_to_prepare_whenever_it_has_to(held):
+    """Another request in between, or a restart, has the site check and prepare its files again."""
+    lay_out(rounds=3)
+    configure("North", round_seconds=None, largest_scan={"per_patient": 20})
+    content, live = ask().read_bytes(), service("North")
+    for own in (live, live, service("North")):
+        Path("answers").mkdir(exist_ok=True)
+        Path("answers/North.medpriv").write_bytes(reply_live(own, content))
+        assert site("South") == coordinate("--answers", "answers") == 0
+        content = REQUEST.exists() and REQUEST.read_bytes()
+    first, prepared, afresh = held.seconds
+    assert prepared < first == afresh
