@@ -100,8 +100,7 @@ class Desk:
         return RedirectResponse(self.link("/"), 303)
 
     async def reply(self, request: Request) -> Response:
-        if not (path := self._item(request).reply):
-            raise MedprivError("There is no reply to this request yet.")
+        path = self.inbox.to_send(self._item(request))
         return FileResponse(path, filename=path.name)
 
     async def add(self, request: Request) -> Response:

@@ -159,6 +159,24 @@ class Inbox:
             earlier.unlink(missing_ok=True)
         return path
 
+    def to_send(self, item: Item) -> Path:
+        """Return a reply's file, unless it holds a patient who has withdrawn since."""
+        if not (path := item.reply):
+            raise MedprivError("There is no reply to this request yet.")
+        content = read_at_most(path, self.service.policy.max_bytes)
+        if party := self.service.party:
+            content = open_answer(party, content)[1]
+        with self.service.ledger.open().tables() as tables:
+            stored = tables.answer(item.terms.id, tables.position(item.terms.id).released)
+        # Only a withdrawal deletes a run's latest answer.
+        if not (unpack(content).tensors and stored and stored.values is None):
+            return path
+        what_next = "The coordinator has to ask anew, in a new study."
+        if item.terms.rounds > 1:
+            path.unlink(missing_ok=True)
+            what_next = "The site now writes one without sums, so that the plan can go on."
+        raise MedprivError(f"This reply holds a patient who has since withdrawn. {what_next}")
+
     def receive(self, content: bytes) -> Terms:
         """Put a request into the folder, if it is sound and meant for this site."""
         question, terms = read_terms(self.service, content)

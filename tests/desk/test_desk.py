@@ -13,11 +13,13 @@ import pytest
 from starlette.testclient import TestClient
 
 from medpriv.desk.app import Desk
+from medpriv.protocol.wire import unpack
 from medpriv.site.config import SiteConfig
 from medpriv.site.inbox import Inbox
 from medpriv.site.roll import find_patient
+from medpriv.site.withdrawal import withdraw
 from tests.helpers import ROOT
-from tests.rounds.support import charged, configure, service, spent
+from tests.rounds.support import charged, configure, service, spent, unsigned
 from tests.site.support import GLIOMA, NORTH, ask, lay_out, post
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
@@ -91,6 +93,23 @@ def test_a_withdrawal_does_not_wait_for_a_round_at_work(client):
         assert reply.status_code == 200 and find_patient(site.config, "ann").withdrawn.by == "A"
         assert left.exists()
     assert not left.exists()
+
+
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_a_reply_that_holds_one_who_has_since_withdrawn_is_not_handed_out(rounds):
+    lay_out(rounds)
+    post("run")
+    (inbox := Inbox(NORTH)).decide(inbox.items()[0], True, "A")
+    inbox.reply(item := inbox.items()[0])
+    desk = TestClient(Desk(inbox, "secret").app(), base_url="http://127.0.0.1:8000")
+    desk.params = {"token": "secret", "id": item.terms.id}
+    assert desk.get("/reply").status_code == 200
+    withdraw(inbox.service.config, "ann", "Lee")
+    assert desk.get("/reply").status_code == 400
+    assert (item := inbox.items()[0]).is_due == (rounds > 1)
+    if item.is_due:
+        inbox.reply(item)
+        assert not unpack(unsigned(desk.get("/reply").content)).tensors
 
 
 @pytest.mark.slow
