@@ -106,7 +106,8 @@ def test_a_reply_that_holds_one_who_has_since_withdrawn_is_not_handed_out(rounds
     assert desk.get("/reply").status_code == 200
     withdraw(inbox.service.config, "ann", "Lee")
     assert desk.get("/reply").status_code == 400
-    assert (item := inbox.items()[0]).is_due == (rounds > 1)
+    (item,) = inbox.items()
+    assert item.is_due == (rounds > 1)
     if item.is_due:
         inbox.reply(item)
         assert not unpack(unsigned(desk.get("/reply").content)).tensors

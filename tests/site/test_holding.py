@@ -88,6 +88,7 @@ def test_a_request_that_is_approved_after_it_was_listed_as_declined_is_held(held
     (inbox := Inbox(NORTH)).decide(inbox.items()[0], False, "A")
     (item,) = inbox.items()
     decide(inbox.service.ledger.open(), item.terms, True, "B")
+    held.log.clear()
     inbox.reply(item, lambda seconds: None)
     assert held.log == ONE_HOLD
 
