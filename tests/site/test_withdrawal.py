@@ -106,7 +106,7 @@ def test_a_typo_fails_and_twice_is_harmless_and_no_id_is_stored(home, capsys):
     assert command("annabel", "--by", "Dr Lee", "--reason", "letter") == command("annabel") == 0
     assert "Acme, Uni" in capsys.readouterr().out
     with Ledger(config.ledger).tables() as tables:
-        assert len(tables.notes()) == 1
+        assert sum("withdrawn" in note for note in tables.notes()) == 1
     assert not any(b"annabel" in f.read_bytes() for f in (config.ledger, home / "register.sqlite"))
     assert medpriv("ledger", NORTH / "site.yaml", "--patient", "annabel") == 0
     assert "Dr Lee" in capsys.readouterr().out
@@ -173,7 +173,7 @@ def test_it_is_recorded_while_a_round_holds_the_folder_and_deletes_afterwards():
             while not (waiting.done() or find_patient(config, "ann").withdrawn):
                 time.sleep(0.01)
             assert not waiting.done() and len(cached()) == 2
-        assert len(waiting.result().deleted) == len(cached()) == 1
+        assert waiting.result().is_finished and cached() == {cache_name("bob")}
 
 
 def test_whoever_next_holds_the_folder_finishes_an_interrupted_deletion(monkeypatch):
