@@ -32,8 +32,8 @@ def run(options: Namespace) -> None:
     done = withdraw(roll, options.patient, by, options.reason)
     say_withdrawn(done.patient.id, done.patient.history, "" if done.is_new else "already ")
     say(
-        f"Deleted {done.answers} stored answer(s), and {len(done.deleted)} teacher(s) or cache(s)"
-        + (":" if done.deleted else ".")
+        f"Deleted {done.answers} stored answer(s). No teacher or cache of theirs is left"
+        + (". These were deleted:" if done.deleted else ".")
     )
     for path in done.deleted:
         say(f"  {path}", "dim")
