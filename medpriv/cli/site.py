@@ -84,7 +84,9 @@ def _run_file(service: "SiteService", content: bytes, options: Namespace) -> int
             return 1
         is_declined = not is_agreed
     if not decision or decision.is_approved == is_declined:
-        decide(ledger, terms, not is_declined, options.by, options.reason)
+        said = not is_declined, options.by, options.reason
+        decision = decide(ledger, terms, *said, overrules=is_declined or options.yes)
+        is_declined = not decision.is_approved
     with progress_bars() as service.progress:
         write_atomically(output, reply(service, content), mode=0o600, writer=config.writer)
     what = "the refusal" if is_declined else "the answer"
@@ -118,12 +120,14 @@ def _decide(inbox: "Inbox", options: Namespace, shown: set[str], item: "Item") -
     """With nobody at the terminal, a request waits for --yes or for the desk."""
     if item.terms.id in shown:
         return
-    _show_quote(item.terms, inbox.quote(item))
+    # A check of the scans would put off the next answer by a time that depends on them.
+    is_unattended = options.watch and (options.yes or not sys.stdin.isatty())
+    _show_quote(item.terms, inbox.quote(item, reads_scans=not is_unattended))
     if (is_agreed := options.yes or (_asked() if sys.stdin.isatty() else None)) is None:
         say(f"It waits. To approve it: medpriv site {item.file} --config {options.config} --yes")
         shown.add(item.terms.id)
     else:
-        inbox.decide(item, is_agreed, options.by, options.reason)
+        inbox.decide(item, is_agreed, options.by, options.reason, reads_scans=not is_unattended)
 
 
 def _asked() -> bool | None:

@@ -79,8 +79,14 @@ class Desk:
                 quote = self.inbox.quote(item)
             except MedprivError as error:
                 fault, can_approve = str(error), False
-        own = {"quote": quote, "fault": fault, "can_approve": can_approve}
-        return self._page("request", item=item, activity=activity, **own)
+        return self._page(
+            "request",
+            item=item,
+            activity=activity,
+            quote=quote,
+            fault=fault,
+            can_approve=can_approve,
+        )
 
     async def decide(self, request: Request) -> Response:
         form, item = await self._form(request), self._item(request)
@@ -94,8 +100,7 @@ class Desk:
         return RedirectResponse(self.link("/"), 303)
 
     async def reply(self, request: Request) -> Response:
-        if not (path := self._item(request).reply):
-            raise MedprivError("There is no reply to this request yet.")
+        path = self.inbox.to_send(self._item(request))
         return FileResponse(path, filename=path.name)
 
     async def add(self, request: Request) -> Response:

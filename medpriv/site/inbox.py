@@ -15,8 +15,9 @@ from medpriv.protocol.signatures import Misdirected, open_answer
 from medpriv.protocol.wire import SUFFIX, read_at_most, unpack
 from medpriv.site.config import SiteConfig
 from medpriv.site.consent import Decision, Terms, decide, decisions
-from medpriv.site.quote import Quote, expiry, quote
-from medpriv.site.replies import on_time, read_terms, reply
+from medpriv.site.policy import check_request
+from medpriv.site.quote import Quote, expiry, quote, stated
+from medpriv.site.replies import read_terms, reply, reply_on_time
 from medpriv.site.service import SiteService
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
@@ -38,7 +39,7 @@ class _Asked(NamedTuple):
 
 class _Replied(NamedTuple):
     request: str
-    round: str
+    round: int
     is_answer: bool
 
 
@@ -103,46 +104,80 @@ class Inbox:
                 state = State.EXPIRED
             else:
                 state = State.RUNNING if is_approved else State.WAITING
-            own = replies.get(_Replied(terms.id, str(round_), state != State.DECLINED))
-            is_due = bool(file and (decision or is_approved) and not (own or is_expired))
+            own = replies.get(_Replied(terms.id, round_, state != State.DECLINED))
+            # A late copy of an old round must not take the place of a later round's reply.
+            is_past = any(e.request == terms.id and e.round > round_ for e in replies)
+            is_due = bool(file and (decision or is_approved) and not (own or is_expired or is_past))
             items.append(Item(terms, state, decision, file, round_, own, is_due, bool(run)))
         return sorted(items, key=lambda each: each.terms.issued or 0, reverse=True)
 
     def item(self, request: str) -> Item | None:
         return next((each for each in self.items() if each.terms.id == request), None)
 
-    def quote(self, item: Item) -> Quote:
-        """Check a request against the policy, the ledger and the site's files. Nothing is spent."""
-        question = self.service.read(self._content(item))
+    def quote(self, item: Item, *, reads_scans: bool = True) -> Quote:
+        """Check a request against the policy, the ledger and the site's files. Nothing is spent.
+
+        Without ``reads_scans``, all but the policy is left until the request is answered.
+        """
+        question, policy = self.service.read(self._content(item)), self.service.policy
+        if not reads_scans:
+            check_request(question.method, question.request, policy, self.service.party)
+            return stated(item.terms, policy)
         (run := self.service.admit(question)).check(question)
         return quote(self.service, item.terms, question, run)
 
-    def decide(self, item: Item, is_approved: bool, by: str | None, reason: str = "") -> None:
+    def decide(
+        self,
+        item: Item,
+        is_approved: bool,
+        by: str | None,
+        reason: str = "",
+        *,
+        reads_scans: bool = True,
+    ) -> None:
+        """A yes overrules only the no that ``item`` was listed with."""
         if is_approved:
-            self.quote(item)
-        decide(self.service.ledger.open(), item.terms, is_approved, by, reason)
+            self.quote(item, reads_scans=reads_scans)
+        overrules = not is_approved or item.state == State.DECLINED
+        decide(self.service.ledger.open(), item.terms, is_approved, by, reason, overrules=overrules)
 
     def reply(self, item: Item, holding: Callable[[float], None] | None = None) -> Path:
         """Answer or decline a request's latest round, as was decided.
 
-        Given ``holding``, an answer is held until its time, and that is told for how many seconds.
+        Given ``holding``, a reply is held until its time, and that is told for how many seconds.
         """
         service, content, ledger = self.service, self._content(item), self.service.ledger.open()
         if not item.decision:  # It was approved before ledgers kept decisions.
-            decide(ledger, item.terms, True, "Not recorded")
-        if holding and item.state != State.DECLINED:
-            with on_time(service, holding) as admit, service.running():
-                admit(content)
-                reply(service, content)
-        # By now a patient may have withdrawn, or the operator may have stopped the plan.
-        with service.running():
-            content = reply(service, content)
+            decide(ledger, item.terms, True, "Not recorded", overrules=False)
+        if holding:
+            content = reply_on_time(service, content, holding, service.running)
+        else:
+            with service.running():
+                content = reply(service, content)
         start = f"reply-{item.terms.id[:8]}-{file_name(service.config.name, '.' * 40)}."
         path = self.outbox / f"{start}{item.round:03}{SUFFIX}"
         write_atomically(path, content, writer=service.config.writer)
         for earlier in {*self.outbox.glob(f"{start}*{SUFFIX}")} - {path}:
             earlier.unlink(missing_ok=True)
         return path
+
+    def to_send(self, item: Item) -> Path:
+        """Return a reply's file, unless it holds a patient who has withdrawn since."""
+        if not (path := item.reply):
+            raise MedprivError("There is no reply to this request yet.")
+        content = read_at_most(path, self.service.policy.max_bytes)
+        if party := self.service.party:
+            content = open_answer(party, content)[1]
+        with self.service.ledger.open().tables() as tables:
+            stored = tables.answer(item.terms.id, tables.position(item.terms.id).released)
+        # Only a withdrawal deletes a run's latest answer.
+        if not (unpack(content).tensors and stored and stored.values is None):
+            return path
+        what_next = "The coordinator has to ask anew, in a new study."
+        if item.terms.rounds > 1:
+            path.unlink(missing_ok=True)
+            what_next = "The site now writes one without sums, so that the plan can go on."
+        raise MedprivError(f"This reply holds a patient who has since withdrawn. {what_next}")
 
     def receive(self, content: bytes) -> Terms:
         """Put a request into the folder, if it is sound and meant for this site."""
@@ -180,7 +215,9 @@ class Inbox:
             if signer != party.name:
                 return None
         kind, body, _ = unpack(content)
-        return _Replied(str(body.get("request")), str(body.get("round", 1)), kind != REFUSAL)
+        if not isinstance(number := body.get("round", 1), int):
+            return None
+        return _Replied(str(body.get("request")), number, kind != REFUSAL)
 
     def _open(self) -> None:
         self.service = SiteService(config := SiteConfig.load(self._config))
