@@ -56,13 +56,19 @@ class LabelClustering:
         n_styles: How many styles to return, or ``auto`` for as many as the cases support.
         error_model: ``gaussian`` for numbers and codes, ``bernoulli`` for masks.
         optimiser: For numbers, ``descent`` keeps one best guess of every label and of every
-            correction's style. ``variational`` carries their uncertainty.
+            correction's style. A style's only follower then seems to make no errors.
+            ``variational`` avoids that by carrying the guesses' uncertainty.
         merge_styles: For masks, repeat a style rather than return one that the cases do not
             support.
         restarts: Starts of the fit, of which the best is kept.
         max_steps: The most steps from each start.
         tolerance: Stop when a step gains less than this for each report.
         seed: Fixes the starts.
+
+    Attributes:
+        objective_: The objective as the fit went on.
+        converged_: Whether the fit converged.
+        client_names: Optional names, which ``save`` keeps.
     """
 
     def __init__(
@@ -115,7 +121,15 @@ class LabelClustering:
         *,
         known_noise: Any = 0.0,
     ) -> Self:
-        """Learn from (cases, clients, ...) reports. ``known_noise`` is a floor for ``noise_``."""
+        """Learn each client's preferences and errors.
+
+        Args:
+            predictions: (cases, clients, ...) in NumPy or PyTorch, or a sequence of cases that
+                differ in shape. Masks are label maps; probabilities of one class are cut at 0.5.
+            feedback: Maps a case's index to ``(client, corrected label)``.
+            present: (cases, clients), false where a client gave no report.
+            known_noise: A floor for ``noise_``.
+        """
         corrections: dict[bytes, Reports] = {}
 
         def cases() -> Iterator[Reports]:
@@ -150,7 +164,12 @@ class LabelClustering:
     def predict(
         self, predictions: Any, present: Any = None, *, feedback: Feedback | None = None
     ) -> Array:
-        """Return (cases, styles, ...) labels. A case that ``fit`` saw corrected stays corrected."""
+        """Return (cases, styles, ...) labels.
+
+        For masks they are probabilities. With several classes, they are (cases, styles, classes,
+        ...) with the background first. Until the model is saved and loaded, a case that ``fit``
+        saw corrected stays corrected.
+        """
         labels = [case.labels for case in self.review(predictions, present, feedback=feedback)]
         if len({label.shape for label in labels}) > 1:
             raise MedprivError("These cases differ in shape. Predict them one at a time.")
@@ -180,10 +199,12 @@ class LabelClustering:
 
     @property
     def preferences_(self) -> Array:
+        """Each client's chance of following each style, as (clients, styles)."""
         return self._by_column(self._fitted.preferences)
 
     @property
     def distinct_styles_(self) -> int:
+        """How many of the styles are not copies."""
         return int(self._fitted.preferences.shape[1])
 
     @property
