@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -86,15 +86,16 @@ read = cache(torch.load)  # The tokens of all cohorts take about 5 GB.
 def computed_once(work: Path) -> Iterator[None]:
     tokens, whitening = Backbone.tokens, Reader.whitening
 
-    def kept_tokens(own: Backbone, pictures: torch.Tensor) -> torch.Tensor:
+    def kept_tokens(own: Backbone, pictures: torch.Tensor, skips_air: bool = False) -> torch.Tensor:
+        compute = partial(tokens, own, skips_air=skips_air)
         if pictures.shape[-1] != SIZE:  # A cascade's windows follow the noise.
-            return tokens(own, pictures)
-        folder = work / "tokens" / own.sha256[:8]
-        each = (kept(folder / hashed(p), lambda p=p: tokens(own, p[None]), read) for p in pictures)
+            return compute(pictures)
+        folder = work / "tokens" / hashed(own.sha256, own.in_bfloat16, skips_air)
+        each = (kept(folder / hashed(p), partial(compute, p[None]), read) for p in pictures)
         return torch.cat(list(each))
 
     def kept_whitening(own: Reader, scans: Any, components: int, progress: Any) -> Any:
-        made_of = own.backbone.sha256, own.channels, own.slice_mm, components
+        made_of = own.backbone.sha256, own.channels, own.slice_mm, own.skips_air, components
         path = work / "whitening" / hashed(*made_of, *(scan.image() for scan in scans))
         return kept(path, lambda: whitening(own, scans, components, progress))
 

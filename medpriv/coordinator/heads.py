@@ -60,7 +60,9 @@ class HeadMaker(ModelMaker):
             )
         channels = [task.channels.index(name) for name in settings.channels or task.channels]
         backbone = load_backbone(settings.name).on(self.study.recipe.accelerator)
-        return Reader(backbone, channels, settings.slice_mm)
+        # A run that an earlier release began knows the backbone by another hash, and saw the air.
+        skips_air = backbone.can_skip_air and self.study.backbone_sha256 == backbone.sha256
+        return Reader(backbone, channels, settings.slice_mm, skips_air=skips_air)
 
     @property
     def components(self) -> int:

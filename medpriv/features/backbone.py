@@ -1,6 +1,5 @@
 """A frozen, pretrained vision transformer that describes each small square of a slice."""
 
-import copy
 import hashlib
 import inspect
 import logging
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from medpriv.features import air
 from medpriv.features.backbone_files import (
     REVISIONS,
     USUAL_SHA256,
@@ -21,6 +21,7 @@ from medpriv.features.backbone_files import (
     licence_files,
     weight_hash,
 )
+from medpriv.features.quick import has_onednn, quick_copy
 from medpriv.support.errors import MedprivError
 
 #: The side of the pictures that a backbone is shown, in pixels.
@@ -115,30 +116,49 @@ class Backbone:
             options[_ANY_SIZE] = True
         return options
 
+    @property
+    def can_skip_air(self) -> bool:
+        return self.network.config.model_type in air.KINDS
+
     @torch.no_grad()
-    def tokens(self, pictures: torch.Tensor) -> torch.Tensor:
+    def tokens(self, pictures: torch.Tensor, skips_air: bool = False) -> torch.Tensor:
         """Map (n, side, side) greys between 0 and 1 to (n, cells, cells, width) tokens.
 
         A token joins four evenly spaced layers: early ones know texture, and late ones meaning.
+        With ``skips_air``, squares outside the body are not shown, and their tokens are zero.
         """
-        config, is_quick = (
-            self.network.config,
-            self.in_bfloat16 and self.network.device.type == "cpu",
-        )
-        depth, cells = config.num_hidden_layers, pictures.shape[-1] // config.patch_size
-        network = self._in_bfloat16 if is_quick else self.network
-        options = self._options(pictures.shape[-1])
-        layers = [round(depth * (n + 1) / _LAYERS) for n in range(_LAYERS)]
-        tokens = torch.empty(len(pictures), cells, cells, self.width, dtype=torch.float16)
-        for start in range(0, len(pictures), _PICTURES_A_PASS):
-            batch = (pictures[start : start + _PICTURES_A_PASS, None] - _MEAN) / _DEVIATION
-            with torch.autocast("cpu", enabled=is_quick):
-                states = network(batch.to(self.network.device), **options)
-            # Any tokens that describe the whole picture come first.
-            squares = (states.hidden_states[layer][:, -(cells**2) :] for layer in layers)
-            joined = torch.cat([functional.layer_norm(s, s.shape[-1:]) for s in squares], -1)
-            tokens[start : start + len(batch)] = joined.unflatten(1, (cells, cells))
-        return tokens
+        patch = self.network.config.patch_size
+        cells, step = pictures.shape[-1] // patch, 1 if skips_air else _PICTURES_A_PASS
+        tokens = torch.zeros(len(pictures), cells**2, self.width, dtype=torch.float16)
+        for start in range(0, len(pictures), step):
+            batch = pictures[start : start + step]
+            if skips_air:
+                body = air.body_squares(batch, patch).flatten()
+                shown = body | (torch.arange(cells**2) == 0)  # A network needs at least one.
+                places = shown.nonzero()[:, 0]
+                described = self._described(batch, shown, places.shape[0])[0]
+                tokens[start, places] = described * body[places, None]
+            else:
+                tokens[start : start + step] = self._described(batch, None, cells**2)
+        return tokens.unflatten(1, (cells, cells))
+
+    def _described(
+        self, pictures: torch.Tensor, shown: torch.Tensor | None, count: int
+    ) -> torch.Tensor:
+        device, depth = self.network.device, self.network.config.num_hidden_layers
+        is_quick = device.type == "cpu" and not torch.compiler.is_exporting() and has_onednn()
+        with (
+            torch.autocast("cpu", enabled=is_quick and self.in_bfloat16),
+            air.showing(None if shown is None else shown.to(device)),
+        ):
+            states = (self._quick if is_quick else self.network)(
+                ((pictures[:, None] - _MEAN) / _DEVIATION).to(device),
+                **self._options(pictures.shape[-1]),
+            ).hidden_states
+        layers = (states[round(depth * (n + 1) / _LAYERS)] for n in range(_LAYERS))
+        # Any tokens that describe the whole picture come first.
+        squares = (own.narrow(1, own.shape[1] - count, count) for own in layers)
+        return torch.cat([functional.layer_norm(s, s.shape[-1:]) for s in squares], -1).half().cpu()
 
     def on(self, accelerator: str) -> "Backbone":
         """Return the backbone as a study uses it: on this device, and as fast as it can be."""
@@ -152,13 +172,8 @@ class Backbone:
         return replace(self, in_bfloat16=True)
 
     @cached_property
-    def _in_bfloat16(self) -> Any:
-        network = copy.deepcopy(self.network)
-        network.set_attn_implementation("eager")  # The fused kind is slow in bfloat16 on a CPU.
-        for layer in network.modules():
-            if isinstance(layer, torch.nn.Linear):
-                layer.bfloat16()
-        return network
+    def _quick(self) -> Any:
+        return quick_copy(self.network, in_bfloat16=self.in_bfloat16)
 
     def save(self, folder: Path) -> None:
         """Write a folder that ``load_backbone`` and the transformers library can both read."""
@@ -198,6 +213,7 @@ def _load(name: str, stamp: object) -> Backbone:
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler")):
         raise MedprivError(f"{name}: this backbone lacks weights, such as {missing[0]}.")
     require_suitable(name, network.config)
+    air.allow_showing(network)
     # A folder's path is nobody else's business.
     backbone = Backbone(
         Path(name).name if stamp else name, network.eval().requires_grad_(False), files

@@ -38,6 +38,8 @@ class FeatureSpec(Spec):
     channels: tuple[NonNegativeInt, ...] = Field(min_length=1)
     slice_mm: Millimetres
     components: Count = Field(le=1024)
+    #: Whether the backbone is shown only the squares that lie within the body.
+    skips_air: bool = False
 
     def require_channels(self, count: int) -> None:
         if max(self.channels) >= count or len({*self.channels}) < len(self.channels):

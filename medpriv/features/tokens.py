@@ -27,6 +27,7 @@ from medpriv.volumes.store import PreparedScan, StoredScan
 _LEAST_VARIANCE = 1e-4  # Of the largest. A flatter direction would magnify round-off.
 TOO_LITTLE_TISSUE = "The public scans hold too little tissue. Add more of them."
 _RING_WEIGHT = 0.3
+_TELLING = 16  # No token of a square that was shown begins with this many zeros.
 _LESION_SHARE = 0.4  # A token with more of a lesion than this is labelled as one.
 
 
@@ -39,6 +40,7 @@ class Reader:
     slice_mm: float
     #: Of the pictures, in pixels.
     side: int = SIZE
+    skips_air: bool = False
 
     @property
     def width(self) -> int:
@@ -50,7 +52,8 @@ class Reader:
     def tokens(self, slices: torch.Tensor) -> torch.Tensor:
         """Map (channels, n, x, y) slices to (n, x, y, width) tokens."""
         each = [
-            self.backbone.tokens(pictures(slices[channel], self.side)) for channel in self.channels
+            self.backbone.tokens(pictures(slices[channel], self.side), self.skips_air)
+            for channel in self.channels
         ]
         return as_in_scan(torch.cat(each, -1))
 
@@ -100,7 +103,7 @@ class Features:
         cls, spec: FeatureSpec, backbone: Backbone, tensors: Mapping[str, torch.Tensor]
     ) -> Self:
         """Rebuild what ``spec`` describes from a message or a model folder."""
-        reader = Reader(backbone, spec.channels, spec.slice_mm)
+        reader = Reader(backbone, spec.channels, spec.slice_mm, skips_air=spec.skips_air)
         shapes = {"mean": (reader.width,), "matrix": (reader.width, spec.components)}
         whitening = {name: tensors[name] for name in tensors if name.startswith("whitening.")}
         found = {name: (*values.shape, values.dtype) for name, values in whitening.items()}
@@ -108,6 +111,7 @@ class Features:
         features = cls(reader, whitening, spec.backbone_sha256)
         if (
             found != wanted
+            or (spec.skips_air and not backbone.can_skip_air)
             or not backbone.is_known_as(spec.backbone_sha256)
             or features.spec != spec
         ):
@@ -122,6 +126,7 @@ class Features:
             channels=self.reader.channels,
             slice_mm=self.reader.slice_mm,
             components=self.whitening["whitening.matrix"].shape[1],
+            skips_air=self.reader.skips_air,
         )
 
     def tokens(self, slices: torch.Tensor) -> torch.Tensor:
@@ -130,6 +135,10 @@ class Features:
 
     def whitened(self, tokens: torch.Tensor) -> torch.Tensor:
         centred = tokens.float() - self.whitening["whitening.mean"]
+        if self.reader.skips_air:  # What was not shown counts as ordinary.
+            width = self.reader.backbone.width
+            is_shown = tokens.unflatten(-1, (-1, width))[..., :_TELLING].ne(0).any(-1, keepdim=True)
+            centred = (centred.unflatten(-1, (-1, width)) * is_shown).flatten(-2)
         return centred @ self.whitening["whitening.matrix"]
 
     def vote(self, scans: Iterable[PreparedScan], task: Task) -> torch.Tensor:

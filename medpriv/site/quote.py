@@ -72,5 +72,7 @@ def quote(service: SiteService, terms: Terms, question: Question, run: SiteRun) 
     if run.is_paid(question):
         facts["Already paid"] = "The stored answer costs nothing more"
     if shutil.disk_usage(service.cache).free < service.cost.disk:
-        own.warnings.append(f"{service.cache} may be too full. scratch names another disk.")
+        own.warnings.append(
+            f"Warning: {service.cache} may be too full. scratch names another disk."
+        )
     return own

@@ -20,6 +20,7 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
                      "freeze": []},
     "BackboneSpec": {"name": "facebook/dinov2-small", "channels": [], "slice_mm": 5.0,
                      "components": 256},
+    "FeatureSpec": {"skips_air": False},
     "OutlineSpec": {"level": 0.4, "least_score": 3.4, "rival_share": 0.7},
     "ModelSpec": {"largest_component": False, "snap": False, "features": None, "outline": None,
                   "cascade": None},

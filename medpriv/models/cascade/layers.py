@@ -66,7 +66,7 @@ class Layers(nn.Module):
         """Return how a window is read, given how the finder reads whole slices."""
         side = self.spec.window.cells * reader.backbone.network.config.patch_size
         whitening = {"whitening.mean": self.mean, "whitening.matrix": self.matrix}
-        return Features(replace(reader, side=side), whitening)
+        return Features(replace(reader, side=side, skips_air=False), whitening)
 
     def parts(self, reader: Reader) -> Parts:
         own = self.student and self.student.eval()
