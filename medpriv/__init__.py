@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from medpriv.clustering.estimator import LabelClustering
     from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
     from medpriv.dpsgd.lightning.refusals import replace_batch_norm
+    from medpriv.preprocessing import Preprocessing
     from medpriv.sampling.kmeans import private_kmeans
     from medpriv.volumes.manifest import masks_by_patient
 
@@ -22,6 +23,7 @@ __all__ = [
     "DifferentialPrivacy",
     "LabelClustering",
     "MedprivError",
+    "Preprocessing",
     "adapt_model",
     "load_model",
     "masks_by_patient",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "LabelClustering": "clustering.estimator",
     "DifferentialPrivacy": "dpsgd.lightning.callback",
+    "Preprocessing": "preprocessing",
     "adapt_model": "api",
     "load_model": "api",
     "run_study": "api",

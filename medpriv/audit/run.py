@@ -42,6 +42,7 @@ def audit(
     progress: Progress = no_progress,
     *,
     loses_site: bool = False,
+    of_callback_validation: bool = False,
 ) -> Verdict:
     """It opens none of the config's files, and its ledgers are thrown away."""
     if not (method := config.record).is_private:
@@ -49,7 +50,12 @@ def audit(
             f"method: {method.name} claims no privacy, so there is nothing to audit."
         )
     trial, forecast = method.load("audit", rounds_trial), _forecast(config)
-    if loses_site:
+    if of_callback_validation:
+        from medpriv.audit.callback_validation import CANARIES, validation_trial  # Loads Lightning.
+
+        trial = validation_trial
+        canaries = canaries or min(CANARIES, int(0.45 / config.privacy.delta))
+    elif loses_site:
         parties = forecast.request.parties
         if not (parties and parties.honest > 1 and len(forecast.plan.rounds) > 2):
             raise MedprivError(

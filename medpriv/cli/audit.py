@@ -12,6 +12,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser, dry_run=False)
     parser.add_argument("--canaries", type=int, help="more give a closer bound, and take longer")
     parser.add_argument("--validation", action="store_true", help="audit a validation instead")
+    parser.add_argument(
+        "--callback-validation",
+        action="store_true",
+        help="audit the callback's private validation instead, at the config's epsilon and delta",
+    )
     parser.add_argument("--lose-site", action="store_true", help="go on without one of the sites")
 
 
@@ -22,7 +27,13 @@ def run(options: Namespace) -> int:
     from medpriv.audit.run import audit
 
     with progress_bars() as progress:
-        verdict = audit(config, options.canaries, progress, loses_site=options.lose_site)
+        verdict = audit(
+            config,
+            options.canaries,
+            progress,
+            loses_site=options.lose_site,
+            of_callback_validation=options.callback_validation,
+        )
     say(f"Claimed epsilon: {verdict.claimed:g} at delta {config.privacy.delta:g}")
     say(
         f"Lower bound from {verdict.canaries} canaries: {verdict.bound:.2f} at 95% confidence "

@@ -91,6 +91,14 @@ def calibrate(shape: Sequence[Event], epsilon: float, delta: float) -> tuple[Eve
     raise MedprivError(f"No noise level gives epsilon {epsilon:g} at delta {delta:g}; raise delta.")
 
 
+def stated_epsilon(events: tuple[Event, ...], delta: float) -> float:
+    """Return a plan's epsilon, rounded up so that another machine's round-off gives the same."""
+    _require_accountable(events, 1.0, delta)
+    epsilon = plan_epsilon(events, delta) / _HIGHEST_SHARE
+    require_within("The epsilon that this noise costs", epsilon, MOST_EPSILON)
+    return max(1, math.ceil(100 * epsilon)) / 100
+
+
 def noise_with_a_last_sum(
     shape: Sequence[Event], share: float, epsilon: float, delta: float
 ) -> float:

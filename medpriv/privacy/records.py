@@ -18,6 +18,7 @@ class Purpose(StrEnum):
 
     DPSGD = "DP-SGD"
     POOLED_DPSGD = "Pooled DP-SGD"
+    DPSGD_VALIDATION = "Validation during DP-SGD"
     KMEANS = "Private k-means"
     START = "Starting weights from an earlier release"
     PUBLIC = "Taken as public"

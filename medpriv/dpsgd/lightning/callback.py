@@ -2,25 +2,29 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from lightning import LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from monai.data import MetaTensor
 
+from medpriv.dpsgd.given_noise import NoiseSettings
 from medpriv.dpsgd.gradients import plain
-from medpriv.dpsgd.ids import Withheld, parse_ids, person_of
+from medpriv.dpsgd.ids import PatientIds, Withheld, parse_ids, person_of
 from medpriv.dpsgd.lightning import refusals
 from medpriv.dpsgd.lightning.fit import Options, UsersFit
 from medpriv.dpsgd.lightning.history import Record, origins_of, tag_as_loaded
 from medpriv.dpsgd.lightning.hyperparameters import WITHHELD, withhold_ids
-from medpriv.dpsgd.lightning.release import FinalWeights, write_release
+from medpriv.dpsgd.lightning.inputs import network_inputs
+from medpriv.dpsgd.lightning.release import FinalWeights, checkpoint_weights, write_release
 from medpriv.dpsgd.lightning.steps import CHECKPOINT_FORMAT, CHECKPOINT_KEY, PrivateSteps
 from medpriv.dpsgd.lightning.takeover import callbacks_of
+from medpriv.dpsgd.lightning.validation import ValidationSettings, about_validation
 from medpriv.dpsgd.settings import Clipping, Sampling, ScheduleName, Settings
 from medpriv.privacy.ledger import Ledger
 from medpriv.privacy.records import Cap
@@ -29,6 +33,10 @@ from medpriv.report.wording import BY_GRADIENTS
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Positive, Spec
 
+if TYPE_CHECKING:
+    from medpriv.preprocessing import Preprocessing
+
+_IDS = ("patient_ids", "validation_ids")
 _STARTING_POINT = (
     "All preprocessing is assumed to be public, and so are starting weights that medpriv did not "
     "make."
@@ -56,7 +64,9 @@ class DifferentialPrivacy(PrivateSteps):
         epsilon: The budget of one ``fit``. Its length is the Trainer's ``max_steps`` or
             ``max_epochs``.
         delta: Must be below 1 / patients.
-        schedule: ``pur`` adapts the noise to a private estimate of the gradient norm.
+        noise_multiplier: In place of ``epsilon``: the noise's standard deviation in clip norms, at
+            every step. The epsilon that it costs is worked out before the first one.
+        schedule: ``pur``, the default, adapts the noise to a private estimate of the gradient norm.
             ``geometric`` and ``constant`` are fixed in advance. ``pur_literal`` is for
             full-batch smooth problems, and needs ``smoothness``.
         max_grad_norm: The length to which each patient's whole gradient is clipped.
@@ -74,8 +84,14 @@ class DifferentialPrivacy(PrivateSteps):
         lifetime_epsilon: The most that a patient may spend in all their runs. It is fixed when
             the ledger is created.
         lifetime_delta: The same for delta.
-        validation_is_public: Declare that the validation patients need no protection. Otherwise
-            validation is skipped.
+        validation_ids: As ``patient_ids``, for the validation dataset. Every validation then
+            scores each of these patients alone, whatever ``limit_val_batches`` is.
+        validation_metrics: The logged names whose noisy means are logged, each with the range to
+            which a patient's score is clamped: ``{"val_dice": (0, 1)}``.
+        validation_epsilon: What all the fit's validations cost those patients. By default, as much
+            as training costs its patients.
+        validation_is_public: Declare that the validation patients need no protection. Without this
+            or ``validation_ids``, validation is skipped.
         items_per_patient: Use at most this many of a patient's items in a step, drawn at random.
         noise_decay: For ``geometric``, the last step's noise over the first's.
         smoothness: For ``pur_literal``, a public bound on the loss's curvature.
@@ -84,10 +100,11 @@ class DifferentialPrivacy(PrivateSteps):
 
     def __init__(
         self,
-        epsilon: float,
-        delta: float,
+        epsilon: float | None = None,
+        delta: float | None = None,
         *,
-        schedule: ScheduleName = "pur",
+        noise_multiplier: float | None = None,
+        schedule: ScheduleName | None = None,
         max_grad_norm: float = 1.0,
         clipping: Clipping = "flat",
         sampling_rate: float | None = None,
@@ -98,36 +115,51 @@ class DifferentialPrivacy(PrivateSteps):
         weights_are_public: bool = False,
         lifetime_epsilon: float | None = None,
         lifetime_delta: float | None = None,
+        validation_ids: Iterable[Any] | str | int | Callable[[Any], Any] | None = None,
+        validation_metrics: Mapping[str, tuple[float, float]] | None = None,
+        validation_epsilon: float | None = None,
         validation_is_public: bool = False,
         items_per_patient: int | None = None,
         noise_decay: float = 0.5,
         smoothness: float | None = None,
         fast: bool = True,
     ) -> None:
-        settings = Settings.from_arguments(locals(), "DifferentialPrivacy")
+        if (epsilon is None) == (noise_multiplier is None):
+            raise MedprivError("DifferentialPrivacy takes either epsilon or noise_multiplier.")
+        schedule = schedule or ("pur" if noise_multiplier is None else "constant")
+        kind = Settings if noise_multiplier is None else NoiseSettings
+        settings = kind.from_arguments(locals(), "DifferentialPrivacy")
         lifetime = _Lifetime.from_arguments(locals(), "DifferentialPrivacy")
         if patient_ids is None:
             raise MedprivError(
                 "DifferentialPrivacy needs patient_ids, or a patient with several items would "
                 "count several times. If each item is one whole patient, pass range(len(dataset))."
             )
-        if isinstance(patient_ids, bytes) and patient_ids == WITHHELD.encode():
-            patient_ids = WITHHELD  # The module must still load from its checkpoint.
         cap = Cap.given(lifetime.lifetime_epsilon, lifetime.lifetime_delta)
         standing = None if ledger is None else Path(ledger).expanduser().absolute()
         record = Record(standing, cap, lifetime.cohort, weights_are_public)
-        self._options = Options(
-            settings, parse_ids(patient_ids), record, validation_is_public, fast
-        )
+        self._options = Options(settings, _parsed(patient_ids), record, validation_is_public, fast)
+        if any(x is not None for x in (validation_ids, validation_metrics, validation_epsilon)):
+            if validation_ids is None or validation_metrics is None or validation_is_public:
+                raise MedprivError(
+                    "Private validation needs both validation_ids and validation_metrics, as in "
+                    "{'val_dice': (0, 1)}, and does not go with validation_is_public."
+                )
+            validation = ValidationSettings.from_arguments(locals(), "DifferentialPrivacy")
+            with about_validation():
+                self._options.validation_ids = _parsed(validation_ids)
+            self._options.validation = validation
         self._weights = FinalWeights()
 
     def __getstate__(self) -> dict[str, Any]:
-        options, ids = self._options, self._options.patient_ids
+        options = copy(self._options)
         # The callback may be saved as a hyperparameter. Only a training process gets the real IDs.
         is_spawning = multiprocessing.context.get_spawning_popen()
-        if isinstance(ids, list) and ids != list(range(len(ids))) and not is_spawning:
-            marks = (person_of(patient, options.record.cohort).marks for patient in ids)
-            options = replace(options, patient_ids=list(map(Withheld, marks)))
+        for name in _IDS:
+            ids = getattr(options, name)
+            if isinstance(ids, list) and ids != list(range(len(ids))) and not is_spawning:
+                marks = (person_of(patient, options.record.cohort).marks for patient in ids)
+                setattr(options, name, list(map(Withheld, marks)))
         return vars(self) | {"_options": options, "_fit": None, "_weights": FinalWeights()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -140,27 +172,56 @@ class DifferentialPrivacy(PrivateSteps):
         return self._statement().to_json()
 
     def write_release(
-        self, folder: str | os.PathLike[str], name: str = "", purpose: str = ""
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "",
+        purpose: str = "",
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        preprocessing: "Preprocessing | None" = None,
     ) -> None:
         """Write what may be shared: ``weights.safetensors``, ``privacy.json`` and ``report.html``.
 
         The weights are the module's ``state_dict`` as the last private ``fit`` left it, or one of
         that fit's checkpoints if the module now holds it. The study's ``name`` and ``purpose`` head
         the report.
+
+        Args:
+            checkpoint: Release the weights in this checkpoint of the run, such as a
+                ``ModelCheckpoint``'s ``best_model_path``. The statement counts the whole plan.
+            preprocessing: The one that read the training scans. The release then also holds
+                ``model``, for ``medpriv label`` and ``medpriv export``.
         """
         statement = replace(self._statement(), method="dpsgd", how=BY_GRADIENTS)
-        weights = self._weights.read(self._options.note.read())
-        write_release(Path(folder).expanduser().resolve(), weights, statement, name, purpose)
+        note, register = self._options.note.read(), self._options.record.register
+        if checkpoint is None:
+            weights = self._weights.read(note, register)
+        else:
+            weights = checkpoint_weights(Path(checkpoint).expanduser(), note, register)
+        save_model = None
+        if preprocessing is not None:
+            if not isinstance(fit := self._fit, UsersFit):
+                raise MedprivError(
+                    "The fit ran in another process, so its inputs cannot be checked against "
+                    "preprocessing. Use strategy='ddp', and write the release on the first rank."
+                )
+            inputs = partial(network_inputs, fit)
+            save_model = preprocessing.model_of(fit.module, weights, inputs).save
+        place = Path(folder).expanduser().resolve()
+        write_release(place, weights, statement, name, purpose, save_model)
 
     def _statement(self) -> Statement:
         if not (note := self._options.note.read()):
             raise MedprivError("There is no statement before the Trainer's fit has started.")
-        settings = self._options.settings
+        trained = self._options.record.statement(note)
+        scored = self._options.record.validation_statement(note)
+        epsilons = note["epsilons"] if scored else note["epsilons"][:1]
         return Statement(
-            {"local": self._options.record.statement(note)},
+            {"local": trained},
             (_STARTING_POINT, _PRIVATE_LOGS),
             study=note["run"],
-            run_budget=(settings.epsilon, settings.delta),
+            run_budget=(max(epsilons), self._options.settings.delta),
+            validation={"local": scored} if scored else {},
             origins=origins_of(note),
         )
 
@@ -170,19 +231,19 @@ class DifferentialPrivacy(PrivateSteps):
         refusals.check_trainer(trainer, module)
         if not hasattr(self._options, "record"):
             raise MedprivError("An earlier release saved this callback. Create a new one.")
-        if isinstance(ids := self._options.patient_ids, list):
-            withhold_ids(ids, trainer, module)
-        elif ids == WITHHELD:
-            raise MedprivError(
-                "patient_ids was left out of the saved settings. Give the IDs again, or give the "
-                "key under which each item holds its ID."
-            )
+        for name in _IDS:
+            if isinstance(ids := getattr(self._options, name), list):
+                withhold_ids(ids, trainer, module)
+            elif ids == WITHHELD:
+                raise MedprivError(
+                    f"{name} was left out of the saved settings. Give the IDs again, or give the "
+                    "key under which each item holds its ID."
+                )
         return UsersFit(self._options, trainer, module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        assert isinstance(self._fit, UsersFit)
-        self._weights = FinalWeights(self._options.note.read(), pl_module, self._fit.checkpoints)
+        self._weights = FinalWeights(self._options.note.read(), pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if isinstance(self._fit, UsersFit) and trainer.global_step == self._fit.steps_before:
@@ -220,3 +281,8 @@ class DifferentialPrivacy(PrivateSteps):
         if trainer.state.fn == "fit":
             self._weights.forget_if_unfinished()
         super().on_exception(trainer, pl_module, exception)
+
+
+def _parsed(ids: Any) -> PatientIds:
+    """A module must still load from a checkpoint that its IDs were left out of."""
+    return parse_ids(WITHHELD if isinstance(ids, bytes) and ids == WITHHELD.encode() else ids)

@@ -96,7 +96,23 @@ class Record:
         empty = len(replace(binding, patients=listed).withdrawn())
         return gone, empty if len(patients) - len(gone) + empty == saved.get("patients") else 0
 
-    def account(self, note: Note, budget: Budget, patients: Sequence[Person]) -> Account:
+    def require_apart(
+        self, training: Sequence[Person], validation: Sequence[Person], note: Note
+    ) -> None:
+        """Refuse a patient in both sets, who would pay for both."""
+        known = {patient.marks for patient in training}
+        if both := [patient for patient in validation if patient.marks in known]:
+            raise MedprivError(
+                f"{len(both)} patient(s), such as {both[0].name or 'the first'}, are in both "
+                "patient_ids and validation_ids. Split the items by patient. If these are "
+                "different people, give them different IDs."
+            )
+        with self._binding(note, everyone := [*training, *validation]).view() as view:
+            view.require_distinct(everyone)
+
+    def account(
+        self, note: Note, budget: Budget, patients: Sequence[Person], *, validating: bool = False
+    ) -> Account:
         binding, register = self._binding(note, patients), self.register
         with binding.view() as view:
             if view.keys(self.cohort) and not all(patient.name for patient in patients):
@@ -112,6 +128,8 @@ class Record:
         refuse_adapted("The module's weights", (Provenance(**start) for start in note["starts"]))
         exposed = [start["study"] for start in note["starts"] if not start["private"]]
         binding.require_unexposed("The module's weights", exposed, self.weights_are_public)
+        if validating:
+            return binding.account(validation_run(note), budget, Purpose.DPSGD_VALIDATION)
         return binding.account(note["run"], budget, Purpose.DPSGD)
 
     def statement(self, note: Note) -> SiteStatement:
@@ -120,6 +138,12 @@ class Record:
         if not (binding.path.exists() and (run := binding.open().declared(note["run"]))):
             raise MedprivError("There is no statement before the fit has taken a step.")
         return Account(binding, run).statement(note["patients"])
+
+    def validation_statement(self, note: Note) -> SiteStatement | None:
+        """There is none before the first validation, since nothing depends on its patients."""
+        binding = self._binding(note, ())
+        run = binding.open().declared(validation_run(note))
+        return Account(binding, run).statement(note["validation_patients"]) if run else None
 
     @property
     def _usual(self) -> Path:
@@ -157,8 +181,14 @@ def origins_of(note: Note) -> tuple[Origin, ...]:
     return tuple(s.origin("model", f"the weights of run {s.study[:8]}", s.digest()) for s in starts)
 
 
-def provenance_of(account: Account) -> Provenance:
-    spent, run = [history.spent for history in account.histories], account.run
+def validation_run(note: Note) -> str:
+    return f"{note.get('run')} validation"
+
+
+def provenance_of(*accounts: Account) -> Provenance:
+    """The weights depend on validation patients too, whose scores may have steered training."""
+    spent = [history.spent for account in accounts for history in account.histories]
+    run = accounts[0].run
     cost = {"epsilon": max(spent).epsilon, "delta": max(each.delta for each in spent)}
     return Provenance(private=True, study=run.id, includes=run.about["starts"], **cost)
 

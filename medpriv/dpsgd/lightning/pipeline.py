@@ -37,11 +37,20 @@ class Pipeline:
         packages = {package(home) for home in homes if is_users(home)}
         self.around = Surroundings(BLANKS, packages)
         self.batch_index = 0
+        self._cohorts: list[Cohort] = []
 
     def keep_from(self, cohort: Cohort) -> None:
         """Let no step read the patients' dataset, or what loading them leaves behind."""
-        self.around.cohort = set(map(id, datasets_in(cohort.loader.dataset)))
-        self.around.changed_by_loading = cohort.changed_by_loading
+        self._cohorts.append(cohort)
+        datasets = (part for each in self._cohorts for part in datasets_in(each.loader.dataset))
+        self.around.cohort = set(map(id, datasets))
+        self.around.changed_by_loading = {
+            key: name for each in self._cohorts for key, name in each.changed_by_loading.items()
+        }
+
+    def versions(self) -> list[tuple[int, int]]:
+        """Return what changes when a tensor of the real module does."""
+        return [(id(t), t._version) for t in (*self.module.parameters(), *self.module.buffers())]
 
     def optimized(self) -> list[torch.Tensor]:
         """Return the weights that the optimizer holds now. Others would waste the clip norm."""
@@ -73,18 +82,22 @@ class Pipeline:
                 "training_step, the batch hooks and the layers."
             ) from error
 
-    def losses(self, copier: Copier, batches: list[Any]) -> Iterator[torch.Tensor]:
-        """Yield the parts of a patient's mean loss over their batches."""
-        module, precision = copier.named("self", self.module), self.trainer.precision_plugin
+    def transferred(self, copier: Copier, batches: list[Any]) -> Iterator[Any]:
+        """Yield a patient's batches as a step gets them."""
         before, transfer, after = (
             getattr(copier.named("datamodule", owner), hook)
             for owner, hook in zip(self._owners, _BATCH_HOOKS, strict=True)
         )
-        index = (self.batch_index,) if self._takes_index else ()
         for batch in batches:
             # The batch is copied too: it may share objects with the dataset or other patients.
-            batch = before(precision.convert_input(copier.batch(batch)), 0)
-            batch = after(transfer(batch, self.module.device, 0), 0)
+            batch = before(self.trainer.precision_plugin.convert_input(copier.batch(batch)), 0)
+            yield after(transfer(batch, self.module.device, 0), 0)
+
+    def losses(self, copier: Copier, batches: list[Any]) -> Iterator[torch.Tensor]:
+        """Yield the parts of a patient's mean loss over their batches."""
+        module, precision = copier.named("self", self.module), self.trainer.precision_plugin
+        index = (self.batch_index,) if self._takes_index else ()
+        for batch in self.transferred(copier, batches):
             with precision.train_step_context():
                 output = module.training_step(batch, *index)
             loss = output["loss"] if isinstance(output, Mapping) else output

@@ -16,6 +16,7 @@ from medpriv.dpsgd.lightning.takeover import callbacks_of
 from medpriv.support.errors import MedprivError
 
 _PUBLIC_METRICS = ("step", "epoch", "privacy/budget_used", "privacy/noise_multiplier")
+_OPACUS_WRAPPERS = {"AbstractGradSampleModule", "DPOptimizer", "DPDataLoader"}
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -25,6 +26,7 @@ def check_trainer(trainer: Trainer, module: LightningModule) -> None:
             "this pipeline imports pytorch_lightning, whose classes are not those that medpriv "
             "uses. Import lightning.pytorch instead, which has the same names."
         )
+    check_without_opacus(*module.modules())
     flags, given = vars(trainer), callbacks_of(trainer)
     schedulers = [c for c in given if isinstance(c, callbacks.GradientAccumulationScheduler)]
     factors = [factor for each in schedulers for factor in each.scheduling.values()]
@@ -57,6 +59,20 @@ def check_trainer(trainer: Trainer, module: LightningModule) -> None:
         )
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         raise _refusal("training_step must take a batch, not dataloader_iter.")
+
+
+def check_without_opacus(*parts: object) -> None:
+    """Refuse layers, optimizers and loaders that Opacus has wrapped. Its own layers are fine."""
+    for part in parts:
+        bases = {base.__name__ for base in type(part).__mro__ if "opacus" in base.__module__}
+        if bases & _OPACUS_WRAPPERS or "autograd_grad_sample_hooks" in getattr(
+            part, "__dict__", ()
+        ):
+            raise _refusal(
+                f"Opacus has wrapped or hooked this {type(part).__name__}. The callback samples, "
+                "clips and adds noise itself, so remove make_private, and pass the plain module, "
+                "optimizer and DataLoader. to_standard_module() unwraps a network."
+            )
 
 
 def check_step(trainer: Trainer, module: LightningModule) -> None:
@@ -120,8 +136,9 @@ def check_steering(monitored: dict[str, str], private: Iterable[str]) -> None:
             if name in monitored:
                 raise _refusal(
                     f"{monitored[name]} would steer training by '{name}', which comes from "
-                    "private data. Remove it, or monitor a validation metric on patients who need "
-                    "no protection and pass validation_is_public=True."
+                    "private data. Remove it, or monitor one of validation_metrics, with "
+                    "validation_ids. If the validation patients need no protection, pass "
+                    "validation_is_public=True."
                 )
 
 

@@ -1,11 +1,10 @@
 """What a callback user may share: the weights alone, the statement and the report."""
 
-import hashlib
 import multiprocessing
 import secrets
 import shutil
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from lightning import Trainer
 from safetensors.torch import load_file, save
 
 from medpriv.dpsgd.gradients import plain
+from medpriv.privacy.provenance import mark_of
+from medpriv.privacy.register import Register
 from medpriv.privacy.statement import Statement
 from medpriv.report.record import Record
 from medpriv.support.errors import MedprivError
@@ -30,18 +31,12 @@ _OUT_OF_SIGHT = (
 
 
 class FinalWeights:
-    """The module's state as a private fit left it. Later training must not reach a release.
-
-    ``checkpoints`` holds the digests of those that the fit saves.
-    """
+    """The module's state as a private fit left it. Later training must not reach a release."""
 
     def __init__(
-        self,
-        note: dict[str, Any] | None = None,
-        module: torch.nn.Module | None = None,
-        checkpoints: Collection[str] = (),
+        self, note: dict[str, Any] | None = None, module: torch.nn.Module | None = None
     ) -> None:
-        self._note, self._module, self._checkpoints = note, module, checkpoints
+        self._note, self._module = note, module
         self._kept: dict[str, Any] | None = None
 
     def keep(self, trainer: Trainer) -> None:
@@ -59,7 +54,7 @@ class FinalWeights:
         if self._kept is None:
             self._module = None
 
-    def read(self, note: dict[str, Any]) -> dict[str, Any]:
+    def read(self, note: dict[str, Any], register: Register) -> dict[str, Any]:
         """Return the weights of the fit that ``note`` describes."""
         if self._module is None or self._note != note:
             if not _handed_over(note).exists():
@@ -67,22 +62,46 @@ class FinalWeights:
             warnings.warn(_OUT_OF_SIGHT, stacklevel=3)
             return load_file(_handed_over(note))
         held = _clean_state(self._module.state_dict())
-        if self._kept is None or state_digest(held) in (
-            state_digest(self._kept),
-            *self._checkpoints,
-        ):
+        is_kept = self._kept is None or state_mark(held) == state_mark(self._kept)
+        if is_kept or _was_saved(held, note, register):
             return held
         warnings.warn(_CHANGED, stacklevel=3)
         return self._kept
+
+
+def checkpoint_weights(path: Path, note: dict[str, Any], register: Register) -> dict[str, Any]:
+    if not path.is_file():
+        raise MedprivError(f"There is no checkpoint at {path}. Did ModelCheckpoint save one?")
+    try:
+        state = _clean_state(torch.load(path, "cpu", weights_only=True)["state_dict"])
+    except Exception as error:
+        raise MedprivError(
+            f"{path} is no Lightning checkpoint, or holds objects that torch.load does not accept "
+            "by default. Load its state_dict into the module, and leave out checkpoint=."
+        ) from error
+    if not _was_saved(state, note, register):
+        raise MedprivError(
+            f"{path} holds weights that this private run did not save, so its statement does not "
+            "cover them."
+        )
+    return state
+
+
+def _was_saved(state: Mapping[str, Any], note: dict[str, Any], register: Register) -> bool:
+    """Tell whether this run saved these very weights, or an earlier one whose cost it includes."""
+    runs = {note["run"], *note["made"]["includes"]}
+    return any(
+        made.private and made.study in runs for made in register.recognise([state_mark(state)])
+    )
 
 
 def _handed_over(note: dict[str, Any]) -> Path:
     return Path(note["ledgers"][-1]).with_name(f"{note['run']}.safetensors")
 
 
-def state_digest(state: Mapping[str, Any]) -> str:
+def state_mark(state: Mapping[str, Any]) -> bytes:
     tensors = _clean_state(state).items()
-    return hashlib.sha256(save({n: t for n, t in tensors if t is not None})).hexdigest()
+    return mark_of(save({n: t for n, t in tensors if t is not None}))
 
 
 def _clean_state(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +115,12 @@ def _clean_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_release(
-    folder: Path, weights: dict[str, Any], statement: Statement, name: str, purpose: str
+    folder: Path,
+    weights: dict[str, Any],
+    statement: Statement,
+    name: str,
+    purpose: str,
+    save_model: Callable[[Path, dict[str, Any]], None] | None = None,
 ) -> None:
     """The folder appears whole or not at all."""
     from medpriv.report.page import render_report
@@ -112,6 +136,8 @@ def write_release(
             draft / "weights.safetensors", save(tensors, statement.provenance.metadata())
         )
         write_json(draft / "privacy.json", statement.to_json())
+        if save_model:
+            save_model(draft / "model", statement.to_json())
         record = Record.of(draft, name, purpose, {})
         write_atomically(draft / "report.html", render_report(statement, {}, {}, (), record))
         if folder.exists():

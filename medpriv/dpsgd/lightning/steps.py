@@ -82,9 +82,13 @@ class Fit(ABC):
         return round(1 / self.rate)
 
     @property
+    def limited_epoch(self) -> int:
+        limit = self.trainer.limit_train_batches
+        return min(self.epoch, limit) if isinstance(limit, int) else int(self.epoch * limit)
+
+    @property
     def total_steps(self) -> int:
-        trainer, limit = self.trainer, self.trainer.limit_train_batches
-        epoch = min(self.epoch, limit) if isinstance(limit, int) else int(self.epoch * limit)
+        trainer, epoch = self.trainer, self.limited_epoch
         epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
         lengths = [n * each for n, each in ((trainer.max_steps, 1), (epochs, epoch)) if n >= 0]
         if not lengths:

@@ -1,7 +1,8 @@
 """Every use of Lightning's private attributes.
 
 Lightning's loop is fed empty ``Step`` markers, so hooks and other callbacks never see a lot. Its
-training step is replaced by the private one, which loads the patients itself.
+training step is replaced by the private one, which loads the patients itself. So is its
+validation step, if validation is private.
 """
 
 import inspect
@@ -21,6 +22,8 @@ from medpriv.support.errors import MedprivError
 _TRAINER_METHODS = {
     "fit_loop._data_source.dataloader": [],
     "strategy.training_step": ["args", "kwargs"],
+    "strategy.validation_step": ["args", "kwargs"],
+    "fit_loop.epoch_loop.val_loop._data_source.dataloader": [],
     "strategy.batch_to_device": ["batch", "device", "dataloader_idx"],
     "lightning_module._on_before_batch_transfer": ["batch", "dataloader_idx"],
 }
@@ -28,8 +31,11 @@ _TRAINER_ATTRIBUTES = (
     "fit_loop.min_epochs",
     "fit_loop.epoch_loop.min_steps",
     "fit_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
     "_checkpoint_connector.dump_checkpoint",
 )
+#: The module's hooks that read what ``validation_step`` got or gave.
+PATIENT_HOOKS = ("on_validation_batch_start", "on_validation_batch_end", "on_validation_epoch_end")
 
 
 class Step:
@@ -37,8 +43,8 @@ class Step:
 
     def __getitem__(self, key: object) -> NoReturn:
         raise MedprivError(
-            "Under DifferentialPrivacy only training_step sees the batch. A hook or callback tried "
-            "to read it; remove that."
+            "Under DifferentialPrivacy only training_step sees the batch, or validation_step. A "
+            "hook or callback tried to read it; remove that."
         )
 
 
@@ -77,7 +83,7 @@ class Takeover:
     ) -> None:
         """``epoch`` returns the steps in an epoch, and the user's loader."""
         _check_internals(trainer)
-        self._trainer = trainer
+        self._trainer, self._module, self._is_validation_public = trainer, module, validate
         self.log = module.log
         #: The names of the metrics that the module tried to log from private data.
         self.muted: set[str] = set()
@@ -95,8 +101,36 @@ class Takeover:
             self._patch(owner, name, _skipping_steps(getattr(owner, name)))
         # A bound method would drag this object into every deep copy of the module.
         self._patch(module, "log", lambda *words, **options: self._log_if_public(*words, **options))
+        self._loop = trainer.fit_loop.epoch_loop.val_loop
+        self.their_validation_loader = self._loop._data_source.dataloader
         if not validate:
             self._patch(trainer, "limit_val_batches", 0)
+
+    def validate_privately(
+        self,
+        loader: DataLoader[Any],
+        has_room: Callable[[], bool],
+        means: Callable[[], dict[str, float]],
+    ) -> None:
+        """Make each validation one step, which logs ``means``. The sanity check always runs."""
+        trainer, loop, their_run = self._trainer, self._loop, self._loop.run
+
+        def step(*_: Any) -> None:
+            for name, mean in means().items():
+                self.log(name, mean, prog_bar=True, batch_size=1, sync_dist=True)
+
+        def run() -> Any:
+            with ExitStack() as hooks:  # They run on each patient's copy instead.
+                for name in PATIENT_HOOKS:
+                    hooks.enter_context(patched(self._module, name, _nothing))
+                return their_run() if has_room() else []
+
+        loop._combined_loader = None
+        self._patch(loop, "run", run)
+        self._patch(loop._data_source, "dataloader", lambda: _Epoch(1, loader, was_asked=False))
+        self._patch(trainer.strategy, "validation_step", step)
+        self._patch(trainer, "limit_val_batches", 1)
+        self._patch(trainer, "num_sanity_val_steps", 1)
 
     def close(self) -> None:
         self._patches.close()
@@ -120,7 +154,8 @@ class Takeover:
         self._patches.enter_context(patched(owner, name, replacement))
 
     def _log_if_public(self, name: str, *arguments: Any, **options: Any) -> None:
-        if self._trainer.validating or self._trainer.sanity_checking:
+        trainer = self._trainer
+        if self._is_validation_public and (trainer.validating or trainer.sanity_checking):
             self.log(name, *arguments, **options)
         else:
             self.muted.add(name)
@@ -128,6 +163,10 @@ class Takeover:
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return list(vars(trainer)["callbacks"])
+
+
+def _nothing(*_: Any) -> None:
+    """Takes the place of a hook."""
 
 
 def _skipping_steps(transfer: Callable[..., Any]) -> Callable[..., Any]:
