@@ -115,6 +115,15 @@ def test_the_same_noise_on_every_run_is_caught(monkeypatch, method):
     assert not verdict(method).passed
 
 
+def test_the_callbacks_validation_passes_unless_it_forgets_its_other_metrics(monkeypatch):
+    config = load_config(STOCK / "lgg_dpsgd.yaml")
+    result = audit(config, 64, of_callback_validation=True)
+    assert result.passed and result.claimed == 8 and result.bound > 0.5 * 8
+    monkeypatch.setattr(Bound, "sensitivity", 1.0)
+    words = ["--config", "lgg_dpsgd", "--callback-validation", "--canaries", 32]
+    assert medpriv("audit", *words) == 1
+
+
 def test_a_sensitivity_that_forgets_shared_teachers_is_caught(monkeypatch):
     monkeypatch.setattr(Bound, "sensitivity", 1.0)
     assert not verdict("pate", **{"teachers.per_site": 2, "codec.kind": "pca"}).passed

@@ -65,9 +65,7 @@ def check_without_opacus(*parts: object) -> None:
     """Refuse layers, optimizers and loaders that Opacus has wrapped. Its own layers are fine."""
     for part in parts:
         bases = {base.__name__ for base in type(part).__mro__ if "opacus" in base.__module__}
-        if bases & _OPACUS_WRAPPERS or "autograd_grad_sample_hooks" in getattr(
-            part, "__dict__", ()
-        ):
+        if bases & _OPACUS_WRAPPERS or hasattr(part, "autograd_grad_sample_hooks"):
             raise _refusal(
                 f"Opacus has wrapped or hooked this {type(part).__name__}. The callback samples, "
                 "clips and adds noise itself, so remove make_private, and pass the plain module, "

@@ -90,9 +90,8 @@ def checkpoint_weights(path: Path, note: dict[str, Any], register: Register) -> 
 def _was_saved(state: Mapping[str, Any], note: dict[str, Any], register: Register) -> bool:
     """Tell whether this run saved these very weights, or an earlier one whose cost it includes."""
     runs = {note["run"], *note["made"]["includes"]}
-    return any(
-        made.private and made.study in runs for made in register.recognise([state_mark(state)])
-    )
+    makers = register.recognise([state_mark(state)])
+    return any(made.private and made.study in runs for made in makers)
 
 
 def _handed_over(note: dict[str, Any]) -> Path:

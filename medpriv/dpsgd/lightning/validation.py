@@ -158,12 +158,12 @@ class PrivateValidation:
     def _isolated(self) -> Iterator[None]:
         pipeline = self._scorer.pipeline
         before, (afterwards,) = pipeline.versions(), self.run.randomness.seeds((1,)).tolist()
-        with self._interrupts.allowed(), about_validation():
-            with global_streams_kept(pipeline.module.device):
-                try:
-                    yield
-                finally:
-                    pipeline.reseed(afterwards)  # No generator may recall the last patient.
+        streams = global_streams_kept(pipeline.module.device)
+        with streams, self._interrupts.allowed(), about_validation():
+            try:
+                yield
+            finally:
+                pipeline.reseed(afterwards)  # No generator may recall the last patient.
         if pipeline.versions() != before:
             raise MedprivError(
                 "validation_step changed the real module through a library's variable, so it now "

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
-from tests.dpsgd.support import Module, privacy, releases, trainer
+from tests.dpsgd.lightning.test_validation import BY_PATIENT, Scored, scans, validated
+from tests.dpsgd.support import Module, loader, privacy, releases, trainer
 
 pytestmark = pytest.mark.slow
 PATIENTS = 10
@@ -48,6 +50,21 @@ def test_processes_that_differ_in_their_items_are_refused():
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="seed any random split"):
         fit.fit(SplitsOnItsOwn())
     assert not Path("site.ledger").exists()
+
+
+class ScoredAndSaved(Scored):
+    def on_train_end(self):
+        torch.save(self.means, f"rank{self.global_rank}")
+
+
+def test_two_processes_score_each_validation_patient_once_and_alone():
+    callback, saver = validated(validation_epsilon=1e6), ModelCheckpoint("saved", monitor="dice")
+    options = {"devices": 2, "strategy": "ddp_spawn", "enable_checkpointing": True}
+    trainer(callback, saver, max_steps=3, **options).fit(ScoredAndSaved(), loader(), scans())
+    first, second = (torch.load(f"rank{rank}") for rank in range(2))
+    assert first == second == [pytest.approx(BY_PATIENT, abs=0.005)]
+    callback.write_release("release", checkpoint=saver.best_model_path)
+    assert callback.statement()["validation"]["local"]["patients"] == 3
 
 
 def test_two_processes_shard_the_patients_and_add_noise_once():
