@@ -32,8 +32,20 @@ def blocks(language):
     return [pytest.param(block, id=page.stem) for page, texts in found for block in texts]
 
 
+def check_from_opacus(names):
+    from opacus.accountants import PRVAccountant
+
+    theirs, statement = PRVAccountant(), read_statement(Path())
+    theirs.history = [(1.1, 50 / 200, 20)]
+    assert statement["epsilon"] == pytest.approx(theirs.get_epsilon(1e-5), rel=0.01)
+    assert (names["model"](names["x"]).argmax(1) == names["y"]).float().mean() > 0.7
+
+
 def check_callback(names):
     statement = read_statement(Path())
+    assert statement["validation"]["local"]["patients"] == 20
+    best = torch.load(names["best"].best_model_path)["state_dict"]
+    assert all(torch.equal(best[k], v) for k, v in load_file("release/weights.safetensors").items())
     assert statement["private"] and statement["sites"] == names["dp"].statement()["sites"]
     assert statement["sites"]["local"]["events"] and statement["epsilon"] == 8
     assert all(
@@ -71,7 +83,8 @@ def check_study(names):
 
 #: What must hold after an example, by a call that it makes.
 CHECKS = {
-    "DifferentialPrivacy(": check_callback,
+    "DifferentialPrivacy(noise_multiplier": check_from_opacus,
+    "validation_ids=": check_callback,
     "LabelClustering(": check_clustering,
     "private_kmeans(": check_kmeans,
     "load_state_dict(": check_plain_monai,
