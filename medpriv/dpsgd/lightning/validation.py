@@ -57,12 +57,12 @@ class ValidationSettings(Spec):
 
 def planned_validations(trainer: Trainer, epoch: int, steps: range) -> int:
     """Count the steps after which Lightning will validate. The first step of a fit is 0."""
-    interval, epochs = vars(trainer)["val_check_interval"], trainer.check_val_every_n_epoch
     if vars(trainer).get("_val_check_time_interval") is not None:
         raise MedprivError(
             "A val_check_interval in time would let private timings decide when to validate. Give "
             "it in steps."
         )
+    interval, epochs = vars(trainer)["val_check_interval"], trainer.check_val_every_n_epoch
     every = interval if isinstance(interval, int) else max(1, int(epoch * interval))
     step = np.arange(steps.start, steps.stop)
     is_due = ((step % epoch if epochs else step) + 1) % every == 0
