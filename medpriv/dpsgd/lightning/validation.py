@@ -15,6 +15,7 @@ from typing import Self
 import numpy as np
 import torch
 from lightning import Trainer
+from lightning.pytorch.trainer.states import RunningStage
 from pydantic import Field, model_validator
 
 from medpriv.dpsgd.cohort import Cohort
@@ -142,7 +143,9 @@ class PrivateValidation:
     def _rehearse(self) -> None:
         """Score patients until every metric was logged, and discard it."""
         scorer = self._scorer
-        with patched(scorer.pipeline.around, "every_branch", True):
+        # A module may log nothing in a sanity check, so it is not told that this is one.
+        in_earnest = patched(scorer.pipeline.trainer.state, "stage", RunningStage.VALIDATING)
+        with in_earnest, patched(scorer.pipeline.around, "every_branch", True):
             for patient in self.run.lots.everyone():
                 scorer.scores(patient)
                 if scorer.logged.issuperset(self._names):

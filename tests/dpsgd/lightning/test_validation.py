@@ -71,7 +71,8 @@ class Valued(Scored):
     """Logs the number that it is handed."""
 
     def validation_step(self, value):
-        self.log("value", value)
+        if not self.trainer.sanity_checking:
+            self.log("value", value)
 
     def on_validation_epoch_end(self):
         pass
