@@ -4,18 +4,22 @@ There is a metric for each canary, and every canary scores far outside the range
 signs are a row of a Hadamard matrix, so each uses the whole sensitivity in a direction of its own.
 """
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from scipy.linalg import hadamard
 from torch.utils.data import DataLoader
 
 from medpriv.dpsgd.lightning.callback import DifferentialPrivacy
+from medpriv.dpsgd.patching import patched
 from medpriv.planning.method import Forecast
 from medpriv.privacy.register import Register
 from medpriv.privacy.site_statement import SiteStatement
+from medpriv.support.devices import quiet_lightning
 
 CANARIES = 500
 _SCANS, _STRENGTH, _VALIDATIONS = 2, 1000.0, 3
@@ -65,10 +69,12 @@ def validation_trial(
     callback._options.record.throwaway = Register(folder)
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     quiet: dict[str, Any] = dict.fromkeys(off, False)
-    trainer = Trainer(accelerator="cpu", max_steps=_VALIDATIONS, callbacks=[callback], **quiet)
+    quiet["plugins"] = [LightningEnvironment()]  # Not one rank of a cluster's many.
     # An empty record scores the middle of each range.
     scans: Any = (signs * present[:, None] * _STRENGTH)[ids]
     trained: Any = torch.ones(1)
-    trainer.fit(module := _Scored(names), DataLoader(trained), DataLoader(scans))
+    with quiet_lightning(), patched(logging.getLogger("medpriv"), "disabled", True):
+        trainer = Trainer(accelerator="cpu", max_steps=_VALIDATIONS, callbacks=[callback], **quiet)
+        trainer.fit(module := _Scored(names), DataLoader(trained), DataLoader(scans))
     statement = SiteStatement.from_json(callback.statement()["validation"]["local"])
     return signs @ torch.stack(module.noisy).mean(0), statement

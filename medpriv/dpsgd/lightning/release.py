@@ -62,8 +62,9 @@ class FinalWeights:
             warnings.warn(_OUT_OF_SIGHT, stacklevel=3)
             return load_file(_handed_over(note))
         held = _clean_state(self._module.state_dict())
-        is_kept = self._kept is None or state_mark(held) == state_mark(self._kept)
-        if is_kept or _was_saved(held, note, register):
+        if self._kept is None or state_mark(held) == state_mark(self._kept):
+            return held
+        if _was_saved(held, note, register):
             return held
         warnings.warn(_CHANGED, stacklevel=3)
         return self._kept
