@@ -41,11 +41,14 @@ def check_from_opacus(names):
     assert (names["model"](names["x"]).argmax(1) == names["y"]).float().mean() > 0.7
 
 
-def check_callback(names):
-    statement = read_statement(Path())
-    assert statement["validation"]["local"]["patients"] == 20
+def check_best_checkpoint(names):
+    assert read_statement(Path())["validation"]["local"]["patients"] == 20
     best = torch.load(names["best"].best_model_path)["state_dict"]
     assert all(torch.equal(best[k], v) for k, v in load_file("release/weights.safetensors").items())
+
+
+def check_callback(names):
+    statement = read_statement(Path())
     assert statement["private"] and statement["sites"] == names["dp"].statement()["sites"]
     assert statement["sites"]["local"]["events"] and statement["epsilon"] == 8
     assert all(
@@ -84,7 +87,8 @@ def check_study(names):
 #: What must hold after an example, by a call that it makes.
 CHECKS = {
     "DifferentialPrivacy(noise_multiplier": check_from_opacus,
-    "validation_ids=": check_callback,
+    "patient_ids=ids": check_callback,
+    "validation_ids=": check_best_checkpoint,
     "LabelClustering(": check_clustering,
     "private_kmeans(": check_kmeans,
     "load_state_dict(": check_plain_monai,
