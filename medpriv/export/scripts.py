@@ -15,8 +15,6 @@ from pkgutil import iter_modules
 import medpriv
 
 _ROOT = Path(medpriv.__file__).parent
-# Labelling never reaches this import, which would bring Lightning with it.
-_NEVER_RUN = "medpriv.support.devices"
 _FOUND_BY_LISTING = ("medpriv.volumes.formats", "medpriv.models.networks")
 _OWN_NAME = re.compile(r"""(^ *from |import_module\(f?["'])medpriv\b""", re.MULTILINE)
 
@@ -55,7 +53,7 @@ def _needed_by(module: str) -> tuple[set[Path], set[str]]:
         place = _ROOT.joinpath(*parts)
         file = place / "__init__.py" if place.is_dir() else place.with_suffix(".py")
         # After "from a import b", b may be a module or just a name in one.
-        if name == _NEVER_RUN or file in files or not file.is_file():
+        if file in files or not file.is_file():
             continue
         files.add(file)
         waiting += [name.rpartition(".")[0] or top, *_imports(ast.parse(file.read_bytes()))]

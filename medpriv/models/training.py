@@ -24,12 +24,8 @@ from medpriv.models.patches import Augment, Batch, PatchSampler
 from medpriv.models.settings import TrainingSpec
 from medpriv.models.spawning import spawned
 from medpriv.models.warping import vary_strongly
-from medpriv.support.devices import (
-    has_quick_bfloat16,
-    pick_device,
-    quiet_lightning,
-    silence_lightning,
-)
+from medpriv.support.chatter import quiet_lightning, silence_lightning
+from medpriv.support.devices import has_quick_bfloat16, pick_device
 from medpriv.support.files import write_atomically
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import StoredScan

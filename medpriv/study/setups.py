@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-
 from medpriv.coordinator.method import Coordinator
 from medpriv.protocol.links import Link
 from medpriv.protocol.roster import COORDINATOR, Party
@@ -43,7 +41,7 @@ class Setup(ABC):
     ) -> tuple[Wiring, Coordinator]:
         try:
             pick_device(self.config.runtime.accelerator, self.config.runtime.devices)
-        except (MisconfigurationException, RuntimeError) as error:
+        except MedprivError as error:
             raise MedprivError(f"runtime.accelerator or runtime.devices: {error}") from error
         wiring = self.wire(folder, scratch, progress)
         wiring.survey.warn()

@@ -1,16 +1,12 @@
-"""Asking Lightning for a device, without its chatter."""
+"""Choosing a device as Lightning does, without the seconds that it takes to import."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import platform
 
 import torch
-from lightning import Trainer
-from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 
-_LIGHTNING_LOGS = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+from medpriv.support.errors import MedprivError
+
+_KINDS = {"auto": ("mps", "cuda", "cpu"), "gpu": ("mps", "cuda")}
 
 
 def has_quick_bfloat16() -> bool:
@@ -19,29 +15,18 @@ def has_quick_bfloat16() -> bool:
 
 
 def pick_device(accelerator: str = "auto", devices: int = 1) -> torch.device:
-    """Return the device that Lightning would train on."""
-    with quiet_lightning():
-        trainer = Trainer(
-            accelerator=accelerator, devices=devices, logger=False, plugins=[LightningEnvironment()]
-        )
-    first = trainer.accelerator.get_parallel_devices(trainer.accelerator.parse_devices(1))[0]
-    return torch.device(first)
+    """Return the first device that Lightning would train on."""
+    for kind in _KINDS.get(accelerator, (accelerator,)):
+        if kind == "cpu":
+            return torch.device(kind)
+        if (count := _count(kind)) >= devices:
+            return torch.device(kind, 0)
+        if count:
+            raise MedprivError(f"{devices} devices are asked for, but this machine has {count}.")
+    raise MedprivError(f"The accelerator is '{accelerator}', but PyTorch finds no such device.")
 
 
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    levels = [logger.level for logger in _LIGHTNING_LOGS]
-    try:
-        with warnings.catch_warnings():
-            silence_lightning()
-            yield
-    finally:
-        for logger, level in zip(_LIGHTNING_LOGS, levels, strict=True):
-            logger.setLevel(level)
-
-
-def silence_lightning() -> None:
-    for logger in _LIGHTNING_LOGS:
-        logger.setLevel(logging.ERROR)
-    warnings.simplefilter("ignore", PossibleUserWarning)
-    warnings.filterwarnings("ignore", ".*(LeafSpec|Grad strides).*")
+def _count(kind: str) -> int:
+    if kind == "mps":  # Lightning takes it only on Apple silicon.
+        return int(torch.backends.mps.is_available() and platform.processor() in ("arm", "arm64"))
+    return torch.cuda.device_count()
