@@ -13,6 +13,7 @@ from medpriv import __version__
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import writing
 from medpriv.support.names import printable
+from medpriv.support.startup import start_quickly
 
 _MOST_OPTIONS = 1000  # The time that argparse takes grows with their square.
 _NO_MEMORY = re.compile("DefaultCPUAllocator|out of memory")
@@ -59,6 +60,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # Then this is no call from another program.
+        start_quickly()
     parser = build_parser()
     words = sys.argv[1:] if arguments is None else arguments
     if sum(word.startswith("-") for word in words) > _MOST_OPTIONS:

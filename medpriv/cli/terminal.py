@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from rich import box, progress
 from rich.cells import cell_len
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from medpriv.support.names import printable
-from medpriv.support.progress import Progress
+from medpriv.support.progress import Progress, ProgressLines
 
 # Markup is off because site and file names may hold brackets.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -44,12 +45,16 @@ def show_table(rows: Sequence[Mapping[str, str]]) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """Show a bar for each unfinished stage, and a line for each finished one."""
+    """Show a line for each finished stage. Unfinished ones get a bar, or in a log a few lines."""
+    lines = ProgressLines(partial(say, style="dim"), ends_only=console.is_interactive)
+    if not console.is_interactive:
+        yield lines
+        return
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[left]}"),
         console=console,
         transient=True,
     )
@@ -57,11 +62,13 @@ def progress_bars() -> Iterator[Progress]:
 
     def report(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
-            tasks[stage] = bars.add_task(printable(stage), total=total)
-        bars.update(tasks[stage], completed=done)
-        if done == total:
+            tasks[stage] = bars.add_task(printable(stage), total=total, left="")
+        if done >= total:
             bars.remove_task(tasks.pop(stage))
-            say(f"{stage}: {done}/{total}", "dim")
+        lines(stage, done, total)
+        if done < total:
+            left = lines.left(stage, done, total)
+            bars.update(tasks[stage], completed=done, total=total, left=left)
 
     with bars:
         yield report

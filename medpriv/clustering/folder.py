@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from PIL import Image
 
 from medpriv.clustering.cases import Review
@@ -124,6 +122,9 @@ def _picture(reports: list[Array], styles: Array, grid: Grid) -> Image.Image:
 
 
 def _figure(model: LabelClustering, pictures: dict[str, Image.Image]) -> bytes:
+    from matplotlib.figure import Figure  # Slow to import, and every study imports this module.
+    from matplotlib.patches import Patch
+
     raters, styles = model.preferences_.shape
     heights = [3, 1 + raters / 4]
     figure = Figure(figsize=(11, 0.6 + sum(heights)), layout="constrained")

@@ -13,6 +13,7 @@ import uvicorn
 from medpriv.desk.app import Desk
 from medpriv.site.inbox import Inbox
 from medpriv.site.watching import Watcher
+from medpriv.support.startup import start_quickly
 from medpriv.support.threads import exit_with_parent, without_main_script
 
 _RESTART_SECONDS = 10
@@ -50,5 +51,6 @@ def _keep_working(
 
 
 def _work(config: Path, folder: Path | None) -> None:
+    start_quickly()
     threading.Thread(target=exit_with_parent, daemon=True).start()
     Watcher(Inbox(config, folder)).watch()

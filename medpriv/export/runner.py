@@ -1,6 +1,7 @@
 """Labelling scans with an exported model. This module is copied into every export."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from medpriv.models.loading import load_model
 from medpriv.models.model import HeadModel, Model, Segmenter
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import printable
+from medpriv.support.progress import ProgressLines
 
 
 def load_bundle(root: str) -> Segmenter:
@@ -67,7 +69,7 @@ def label_scans(
     try:
         scans = find_scans(paths, folder, model.spec.task.channels)
         labeller = Labeller(model, folder, overwrite, probabilities, anyway=anyway)
-        outcomes = labeller.run(scans)
+        outcomes = labeller.run(scans, ProgressLines(partial(print, flush=True)))
     except (MedprivError, OSError) as error:
         raise SystemExit(printable(f"Error: {error}")) from None
     for outcome in outcomes:

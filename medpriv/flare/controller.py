@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from nvflare.apis.controller_spec import ClientTask, Task
@@ -19,6 +20,7 @@ from medpriv.study.run import run_setup
 from medpriv.study.run_folder import RunFolder
 from medpriv.study.setups import Coordinated
 from medpriv.support.errors import MedprivError
+from medpriv.support.progress import ProgressLines
 
 
 class _Aborted(Exception):
@@ -43,6 +45,7 @@ class StudyController(Controller):
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         self._context, self._abort, self._thread = fl_ctx, abort_signal, threading.get_ident()
+        self._lines = ProgressLines(partial(self.log_info, fl_ctx))
         try:
             config = load_config(self._config)
             clients = fl_ctx.get_engine().get_clients()
@@ -103,5 +106,4 @@ class StudyController(Controller):
 
     def _progress(self, stage: str, done: int, total: int) -> None:
         self._stop_if_aborted()
-        if done % max(1, total // 10) == 0:
-            self.log_info(self._context, f"{stage}: {done}/{total}")
+        self._lines(stage, done, total)

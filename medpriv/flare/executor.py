@@ -11,7 +11,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from multiprocessing import Pipe, connection, get_context
 from pathlib import Path
 from typing import Any
@@ -115,8 +115,10 @@ def _service(config: Path) -> Any:
         os.dup2(log, stream)
     from medpriv.site.config import SiteConfig
     from medpriv.site.service import SiteService
+    from medpriv.support.progress import ProgressLines
 
-    service = SiteService(SiteConfig.load(config))
+    # Into the site's own log, and never NVFlare's, which may be sent to the server.
+    service = SiteService(SiteConfig.load(config), ProgressLines(partial(print, flush=True)))
     _held.enter_context(service.running())
     return service
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
-from typing import Any
-
-from dp_accounting import NeighboringRelation, gaussian_mechanism
-from dp_accounting.pld import privacy_loss_distribution as pld
+from typing import TYPE_CHECKING, Any
 
 from medpriv.privacy.events import Event, merge_repeats
 from medpriv.support.errors import MedprivError
 from medpriv.support.limits import LEAST_EPSILON, MOST_EPSILON, require_within
+
+if TYPE_CHECKING:  # It is imported where it is used, since most commands would wait for it in vain.
+    from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
 # Plans aim just under the target, so that another accountant's round-off does not pass it.
 _LOWEST_SHARE, _HIGHEST_SHARE = 0.992, 0.998
@@ -32,12 +32,16 @@ def check_target(epsilon: float, delta: float, patients: int = 1) -> None:
 
 def gaussian_mu(epsilon: float, delta: float) -> float:
     """Return the mu for which mu-Gaussian-DP is (epsilon, delta)-DP."""
+    from dp_accounting import gaussian_mechanism
+
     return 1 / float(gaussian_mechanism.get_sigma_gaussian(epsilon, delta))
 
 
 @lru_cache(maxsize=256)
 def plan_epsilon(events: tuple[Event, ...], delta: float) -> float:
     """Return a tight upper bound on the epsilon of a plan fixed in advance."""
+    from dp_accounting import gaussian_mechanism
+
     if all(event.sampling_rate == 1 for event in events):
         return float(gaussian_mechanism.get_epsilon_gaussian(1 / central_mu(events), delta))
     # Rounding losses to a grid can only raise epsilon. A grid much finer than one step's typical
@@ -53,9 +57,17 @@ def composed_losses(
     events: Sequence[Event],
     interval: float,
     log_tail: float,
-    relation: NeighboringRelation = NeighboringRelation.ADD_OR_REMOVE_ONE,
-) -> pld.PrivacyLossDistribution:
-    """Compose the events. Each step's tail, of mass ``exp(log_tail)``, counts as a total loss."""
+    *,
+    swapped: bool = False,
+) -> "PrivacyLossDistribution":
+    """Compose the events. Each step's tail, of mass ``exp(log_tail)``, counts as a total loss.
+
+    The patient is emptied, or with ``swapped`` replaced by another.
+    """
+    from dp_accounting import NeighboringRelation
+    from dp_accounting.pld import privacy_loss_distribution as pld
+
+    relation = NeighboringRelation["REPLACE_ONE" if swapped else "ADD_OR_REMOVE_ONE"]
     losses = (
         pld.from_gaussian_mechanism(
             event.noise_multiplier,

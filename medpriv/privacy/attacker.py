@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from dp_accounting import NeighboringRelation
 from scipy.optimize import brentq
 from scipy.special import expit, log_expit, ndtr
 
@@ -107,12 +106,11 @@ def _plan_chances(events: tuple[Event, ...]) -> Chances:
         raise ValueError("no plan that can be composed quickly")
     interval = _grid_interval(events, steps)
 
-    def chance(relation: NeighboringRelation) -> float:
-        losses = composed_losses(events, interval, -20 - math.log(steps), relation)
+    def chance(*, swapped: bool) -> float:
+        losses = composed_losses(events, interval, -20 - math.log(steps), swapped=swapped)
         return min((1 + float(losses.get_delta_for_epsilon(0))) / 2, 1)
 
-    emptied = chance(NeighboringRelation.ADD_OR_REMOVE_ONE)
-    return Chances(emptied, chance(NeighboringRelation.REPLACE_ONE), from_plan=True)
+    return Chances(chance(swapped=False), chance(swapped=True), from_plan=True)
 
 
 def _grid_interval(events: tuple[Event, ...], steps: int) -> float:

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from medpriv.privacy.attacker import best_chances
 from medpriv.privacy.site_statement import SiteStatement
@@ -64,6 +62,9 @@ def _noise_chart(sites: Mapping[str, SiteStatement]) -> bytes:
     schedules = defaultdict(list)
     for name, site in sites.items():
         schedules[tuple((e.noise_multiplier, e.count) for e in site.events)].append(name)
+    from matplotlib.figure import Figure  # Slow to import, and most reports have no chart.
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure(figsize=(7.4, 2.3))
     axis, highest = figure.add_axes((0.1, 0.21, 0.89, 0.75)), 0.0
     for index, (events, names) in enumerate(item for item in schedules.items() if item[0]):

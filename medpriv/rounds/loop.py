@@ -84,6 +84,8 @@ class Loop:
         saved, state, setup, sent = self._resume()
         self._statements, begun, holders = dict(saved.statements), saved.stage, {*saved.holders}
         self._attendance = saved.attendance
+        if len(plan.rounds) > max(1, saved.done):  # So that the first round counts for the pace.
+            self.progress("Rounds", saved.done, len(plan.rounds))
         for round_ in plan.rounds[saved.done :]:
             number, stage, step = round_[:3]
             if begun != stage.name:

@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 import torch
 
 from medpriv.support.errors import MedprivError
+from medpriv.support.startup import start_quickly
 from medpriv.support.threads import exit_with_parent, map_in_order, without_main_script
 
 _Item = TypeVar("_Item")
@@ -79,6 +80,7 @@ def _start_worker(gpus: list[str], turns: "Synchronized[int]") -> None:
         with turns.get_lock():
             os.environ[_VISIBLE_GPUS] = gpus[turns.value % len(gpus)].strip()
             turns.value += 1
+    start_quickly()
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
