@@ -15,7 +15,6 @@ from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network, freeze
 from medpriv.models.painting import Painter
 from medpriv.models.settings import NetworkSpec, TrainingSpec
-from medpriv.models.training import train_network, train_student
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Spec, digest
 from medpriv.volumes.store import StoredScan
@@ -167,7 +166,7 @@ class ModelMaker:
         painter: Painter | None = None,
     ) -> None:
         """Train any student on a few labelled public scans, under strong variations."""
-        train = self._trainer(stage, self.checkpoint(*inputs), train_student)
+        train = self._trainer(stage, self.checkpoint(*inputs), is_student=True)
         train(student, scans, training, patch=patch, painter=painter)
 
     def checkpoint(self, *inputs: str) -> Path:
@@ -196,10 +195,12 @@ class ModelMaker:
         return digest([recipe.seed, *(part.digest() for part in parts), *origins])
 
     def _trainer(
-        self, stage: str, checkpoint: Path, train: Callable[..., None] = train_network
+        self, stage: str, checkpoint: Path, *, is_student: bool = False
     ) -> Callable[..., None]:
+        from medpriv.models import training  # Lightning is slow to import, and often not needed.
+
         return partial(
-            train,
+            training.train_student if is_student else training.train_network,
             patch=self.study.recipe.model.network.patch,
             task=self.study.task,
             seed=self.seed,

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,12 @@ from medpriv.models.warping import vary_strongly
 from medpriv.support.chatter import quiet_lightning, silence_lightning
 from medpriv.support.devices import has_quick_bfloat16, pick_device
 from medpriv.support.files import write_atomically
+from medpriv.support.progress import OnStep
 from medpriv.volumes.scans import Task
 from medpriv.volumes.store import StoredScan
 
 _CHECKPOINT_SECONDS = 5  # Short, since a crash loses later steps but not their privacy cost.
 _log = logging.getLogger("medpriv")
-#: Called with the steps done and the steps in all.
-OnStep = Callable[[int, int], None]
 
 
 def training_module(spec: TrainingSpec, network: torch.nn.Module, task: Task) -> SegmentationModule:

@@ -59,12 +59,12 @@ def render_report(
 
 def _noise_chart(sites: Mapping[str, SiteStatement]) -> bytes:
     """Draw each noisy sum's noise multiplier. Sites with the same schedule share a line."""
+    from matplotlib.figure import Figure  # Slow to import, and only a study's end needs it.
+    from matplotlib.ticker import MaxNLocator
+
     schedules = defaultdict(list)
     for name, site in sites.items():
         schedules[tuple((e.noise_multiplier, e.count) for e in site.events)].append(name)
-    from matplotlib.figure import Figure  # Slow to import, and most reports have no chart.
-    from matplotlib.ticker import MaxNLocator
-
     figure = Figure(figsize=(7.4, 2.3))
     axis, highest = figure.add_axes((0.1, 0.21, 0.89, 0.75)), 0.0
     for index, (events, names) in enumerate(item for item in schedules.items() if item[0]):

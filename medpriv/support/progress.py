@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 #: Called with a stage's name, the units done and the units in all.
 Progress = Callable[[str, int, int], None]
+#: The same for one stage.
+OnStep = Callable[[int, int], None]
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 10, 300
 

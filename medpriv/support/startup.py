@@ -21,9 +21,7 @@ class _Sparing(MetaPathFinder):
         stack = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         callers = [module for module in stack if module not in _IMPORTING]
         if "monai" in callers and callers[0].startswith("monai."):
-            raise ModuleNotFoundError(
-                f"medpriv keeps {name} from MONAI, to start sooner", name=name
-            )
+            raise ModuleNotFoundError(f"medpriv hides {name} from MONAI", name=name)
 
 
 def start_quickly() -> None:

@@ -13,7 +13,7 @@ from medpriv.models.cascade.windows import Finding
 from medpriv.models.inference import tissue_box
 from medpriv.models.model import HeadModel, ModelSpec, new_network
 from medpriv.models.settings import CascadeSpec, OutlineSpec, TrainingSpec, WindowSpec
-from medpriv.models.training import OnStep
+from medpriv.support.progress import OnStep
 from medpriv.volumes.preparing import BACKGROUND
 from medpriv.volumes.store import StoredScan
 
