@@ -7,7 +7,6 @@ from functools import partial, reduce
 
 import numpy as np
 import torch
-from monai.inferers import sliding_window_inference
 from scipy import ndimage
 from torch import nn
 
@@ -63,6 +62,8 @@ def slide(
     overlap: float = OVERLAP,
 ) -> torch.Tensor:
     """Blend the probabilities that ``predictor`` gives for batches of overlapping windows."""
+    from monai.inferers import sliding_window_inference  # Slow to import, and a head needs none.
+
     on_slices, box = len(patch) == 2, (slice(None), *tissue_box(image, (*patch, 1)[:3]))
     inside = sliding_window_inference(
         image[box].permute(3, 0, 1, 2) if on_slices else image[box][None],
