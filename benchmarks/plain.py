@@ -18,6 +18,7 @@ from opacus.accountants.utils import get_noise_multiplier
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import Dinov2Model
+from transformers.utils.logging import disable_progress_bar
 
 from medpriv.models.model import Model, ModelSpec
 from medpriv.models.network import build_network
@@ -27,8 +28,9 @@ from medpriv.volumes.manifest import Case
 from medpriv.volumes.scans import Task
 
 BATCH = 16
+_SLICES = 26  # A phantom is 128 mm high.
 TASK = Task(channels=("t1", "flair"), classes=("lesion",))
-TOKENS, DINO = "DINOv2 sees each slice", "nibabel, transformers.models.dinov2.modeling_dinov2"
+TOKENS, DINO = "DINOv2 on the slices", "nibabel, transformers.models.dinov2.modeling_dinov2"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # The desk is on loopback.
 
 
@@ -67,9 +69,8 @@ def slices(cases: Sequence[Case]) -> TensorDataset:
     pairs = []
     for image, mask in (read([*case.images, case.mask]) for case in cases):
         both = torch.cat([(image - image.mean()) / image.std(), mask[..., None]], -1)
-        pairs.append(
-            functional.interpolate(both[:, :, both.shape[2] // 2].permute(2, 0, 1)[None], 48)
-        )
+        middle = both[:, :, both.shape[2] // 2].permute(2, 0, 1)
+        pairs.append(functional.interpolate(middle[None], 48))
     return TensorDataset(*torch.cat(pairs).split([2, 1], 1))
 
 
@@ -97,16 +98,18 @@ def fit(
 
 
 def backbone(name: str) -> torch.nn.Module:
+    disable_progress_bar()
     return Dinov2Model.from_pretrained(name).eval()
 
 
 @torch.no_grad()
 def tokens(name: str, files: Iterable[Path]) -> None:
-    """Pass the FLAIR slices through the backbone, at the 224 x 224 that it is usually given."""
+    """Pass FLAIR slices through the backbone: 224 x 224 and 5 mm apart, as a head's are."""
     network = backbone(name)
     for image in read(files):
-        flair = image[..., 1].permute(2, 0, 1)[:, None] / image.max()
-        for batch in functional.interpolate(flair, 224, mode="bilinear").split(BATCH):
+        flair = image[..., 1].permute(2, 0, 1) / image.max()
+        resized = functional.interpolate(flair[None, None], (_SLICES, 224, 224), mode="trilinear")
+        for batch in resized[0].transpose(0, 1).split(BATCH):
             network(batch.expand(-1, 3, -1, -1))
 
 

@@ -49,10 +49,9 @@ def run(options: Namespace) -> None:
     else:
         model = LabelClustering(options.styles, "bernoulli", merge_styles=not options.keep_styles)
     cases = read_raters(options.raters, options.corrections)
-    if options.refit or not options.model:
-        say(f"Fitting to {len(cases)} case(s)", "dim")
-        folder.fit_to_files(model, cases)
     with progress_bars() as progress:
+        if options.refit or not options.model:
+            folder.fit_to_files(model, cases, progress)
         counts = folder.write_styles(model, cases, options.output, progress)
     header, *rows = ([str(cell) for cell in row] for row in folder.rater_table(model))
     show_table([dict(zip(header, row, strict=True)) for row in rows])

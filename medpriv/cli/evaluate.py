@@ -28,12 +28,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from medpriv.labelling.evaluation import evaluate, mean_of
-    from medpriv.models.loading import load_spec
     from medpriv.models.metrics import class_score
     from medpriv.volumes.manifest import read_manifest
     from medpriv.volumes.table import write_table
 
-    task = load_spec(options.model)[0].task if options.model else None
+    task = None
+    if options.model:  # Only this needs PyTorch.
+        from medpriv.models.loading import load_spec
+
+        task = load_spec(options.model)[0].task
     manifest = read_manifest(options.cases, sequences=task.channels if task else ())
     cases = [c for c in manifest.cases if c.mask and options.split in ("all", c.split)]
     if not cases:

@@ -4,6 +4,7 @@ import io
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_atomically
 from medpriv.support.floods import summarised
 from medpriv.support.names import case_file_name
-from medpriv.support.progress import Progress
+from medpriv.support.progress import Progress, no_progress
 from medpriv.volumes.formats.nifti import write_nifti
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.pictures import COLOURS, axial_slice, fullest_slice, outline
@@ -30,17 +31,21 @@ NOT_PRIVATE = (
 _CASES_PICTURED = 4
 
 
-def fit_to_files(model: LabelClustering, cases: Sequence[RatedCase]) -> None:
+def fit_to_files(
+    model: LabelClustering, cases: Sequence[RatedCase], progress: Progress = no_progress
+) -> None:
     """Fit a new model, or refit one that has raters. New raters come after the known ones."""
     raters = list(dict.fromkeys([*model.client_names, *(r for case in cases for r in case.masks)]))
-    used, known = labels_by_rater(cases), _numbers(model) if model.client_names else [0]
+    used = labels_by_rater(cases, partial(progress, "Checking masks"))
+    known = _numbers(model) if model.client_names else [0]
     numbers = [*known, *sorted(set[int]().union(*used.values()) - {*known})]
     if len(numbers) > MOST_CLASSES:
         raise MedprivError(f"The masks hold over {MOST_CLASSES - 1} labels. Are they scans?")
     for warning in summarised(list(label_warnings(used)), "warnings"):
         logging.getLogger("medpriv").warning("Warning: %s", warning)
-    files, fit = MaskFiles(cases, raters, numbers), model.refit if model.client_names else model.fit
-    fit(files, files.feedback(), files.present)
+    files = MaskFiles(cases, raters, numbers, partial(progress, "Comparing raters"))
+    (model.refit if model.client_names else model.fit)(files, files.feedback(), files.present)
+    files.on_case(len(cases), len(cases))
     model.client_names = raters
     model.label_numbers = [] if numbers == list(range(len(numbers))) else numbers
 

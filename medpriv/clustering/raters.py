@@ -10,6 +10,7 @@ import numpy as np
 
 from medpriv.support.errors import MedprivError
 from medpriv.support.names import identity
+from medpriv.support.progress import OnStep
 from medpriv.volumes.formats import read_named_segments, read_volume
 from medpriv.volumes.geometry import Array, Grid
 from medpriv.volumes.manifest import raise_faults
@@ -57,12 +58,15 @@ class MaskFiles:
     raters: Sequence[str]
     #: The number that stands for each class, background first.
     numbers: Sequence[int]
+    #: Told how many cases come before the one that is being read.
+    on_case: OnStep = lambda done, total: None
 
     def __len__(self) -> int:
         return len(self.cases)
 
     def __getitem__(self, index: int) -> list[Array | None]:
         case = self.cases[index]
+        self.on_case(index, len(self))
         return [
             self._classes(case, case.masks[r]) if r in case.masks else None for r in self.raters
         ]
@@ -87,13 +91,14 @@ class MaskFiles:
         return np.asarray(classes, np.uint8)
 
 
-def labels_by_rater(cases: Sequence[RatedCase]) -> dict[str, set[int]]:
+def labels_by_rater(cases: Sequence[RatedCase], on_case: OnStep) -> dict[str, set[int]]:
     """Return the numbers, besides 0, that each rater has used anywhere."""
     used: dict[str, set[int]] = {}
-    for case in cases:
+    for done, case in enumerate(cases, 1):
         for rater, path in [*case.masks.items(), *filter(None, [case.correction])]:
             numbers = case.read(path)
             used.setdefault(rater, set()).update(np.unique(numbers[numbers > 0]).tolist())
+        on_case(done, len(cases))
     return used
 
 

@@ -1,6 +1,5 @@
 """Scoring a folder of predicted masks against a manifest's masks."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import torch
-from monai.metrics.utils import get_edge_surface_distance
 from nibabel.affines import voxel_sizes
+from scipy import ndimage
+from scipy.spatial import KDTree
 
 from medpriv.labelling.folder import SUFFIXES
 from medpriv.models.metrics import Overlap, masks_to_score
@@ -132,7 +131,8 @@ def _add_scan(
         )
     else:
         classes = _pairs(paths, grid, {plain_name(label): label for _, label in scores})
-    for label, predicted, true in classes:
+    for label, *masks in classes:
+        predicted, true = _cropped(*masks)
         score = scores.setdefault((case.patient, label), Score(case.site, case.patient, label))
         score.add(predicted, true)
         if predicted.any() or true.any():
@@ -179,10 +179,22 @@ def _pairs(paths: Sequence[Path], grid: Grid, spellings: dict[str, str]) -> Iter
         yield name, masks[0], masks[1]
 
 
+def _cropped(first: Array, second: Array) -> tuple[Array, Array]:
+    """Keep the box that holds both masks, which is usually a small part of the scan."""
+    either, box = first | second, []
+    for axis in range(3):
+        held = np.flatnonzero(either.any(tuple({0, 1, 2} - {axis})))
+        box.append(slice(held[0], held[-1] + 1) if held.size else slice(1))
+    return first[tuple(box)], second[tuple(box)]
+
+
 def _surface_distances(first: Array, second: Array, grid: Grid) -> tuple[float, float]:
-    # An axis of length 1 is dropped, or every voxel of a single slice would count as surface.
-    sizes = voxel_sizes(grid.affine)[np.array(first.shape) > 1].tolist()
-    one, other = (torch.from_numpy(mask.squeeze().copy()) for mask in (first, second))
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        _, both, _ = get_edge_surface_distance(one, other, spacing=sizes, symmetric=True)
-    return max(float(np.percentile(way, 95)) for way in both), float(torch.cat(both).mean())
+    """A mask's surface is its voxels with a face on the outside, as in MONAI."""
+    # An axis of length 1 is ignored, or every voxel of a single slice would count as surface.
+    within = tuple(slice(None) if length > 1 else slice(1, 2) for length in grid.shape)
+    faces, sizes = ndimage.generate_binary_structure(3, 1)[within], voxel_sizes(grid.affine)
+    one, other = (
+        np.argwhere(mask & ~ndimage.binary_erosion(mask, faces)) * sizes for mask in (first, second)
+    )
+    both = KDTree(other).query(one)[0], KDTree(one).query(other)[0]
+    return max(float(np.percentile(way, 95)) for way in both), float(np.concatenate(both).mean())

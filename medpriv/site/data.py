@@ -60,6 +60,8 @@ class SiteData:
     def counting(
         self, items: Iterable[_Item], total: int, what: str = "Patients"
     ) -> Iterator[_Item]:
+        if total:  # So that the first item counts for the pace.
+            self.progress(f"{what} at {self.name}", 0, total)
         for done, item in enumerate(items, 1):
             yield item
             self.progress(f"{what} at {self.name}", done, total)

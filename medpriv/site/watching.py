@@ -13,7 +13,7 @@ from medpriv.protocol.mailbox import POLL_SECONDS
 from medpriv.site.inbox import Inbox, Item, State
 from medpriv.support.errors import MedprivError
 from medpriv.support.files import write_json
-from medpriv.support.progress import Progress, no_progress
+from medpriv.support.progress import Pace, Progress, no_progress
 from medpriv.support.spec import Stored
 
 _RETRY_SECONDS = 20
@@ -56,6 +56,7 @@ class Watcher:
         self._retry: dict[str, float] = {}
         self._passed_over: set[tuple[Path, str]] = set()
         self._noted = 0.0
+        self._paces: dict[str, Pace] = {}
 
     def watch(self) -> None:
         self._note()
@@ -98,6 +99,10 @@ class Watcher:
         finally:
             self._inbox.service.progress = no_progress
             self._note()
+        # The pace includes the waits for the coordinator, which the remaining rounds will have too.
+        pace = self._paces.setdefault(request, Pace(item.round, now := time.monotonic()))
+        left = pace.left(item.round, item.terms.rounds, now)
+        which += f", {left}" * bool(left)
         self._tell(f"Request {request[:8]}. {which}. The reply is in {path}.")
 
     def _attempt(self, name: str, act: Callable[[], None]) -> None:
