@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from shlex import quote
 
-from medpriv.cli.terminal import say
+from medpriv.cli.terminal import say, working
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,7 +18,8 @@ def run(options: Namespace) -> None:
     from medpriv.export import wording
     from medpriv.export.exporting import export_model
 
-    export = export_model(options.model, options.format, options.output)
+    with working("Exporting"):
+        export = export_model(options.model, options.format, options.output)
     say(f"Wrote {export.graph or export.folder}")
     say(wording.guarantee(export.statement), None if export.statement["private"] else "yellow")
     if "sites" not in export.statement:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from medpriv.cli.terminal import say
+from medpriv.cli.terminal import say, working
 from medpriv.support.errors import MedprivError
 from medpriv.support.floods import summarised
 from medpriv.support.names import identity
@@ -48,7 +48,8 @@ def run(options: Namespace) -> None:
     output = options.output or options.folder / "cases.csv"
     if output.exists() and not options.dry_run:
         raise MedprivError(f"{output} exists, and is never overwritten. Name another --output.")
-    cohort = read_cohort(folder, _wishes(options))
+    with working("Reading the folder"):
+        cohort = read_cohort(folder, _wishes(options))
     site = _site(options.site, folder, cohort)
     _show(cohort, folder)
     if not cohort.layout.cases:

@@ -5,7 +5,7 @@ medpriv train.
 
 from argparse import ArgumentParser, Namespace
 
-from medpriv.cli.terminal import say, show_table
+from medpriv.cli.terminal import say, show_table, working
 from medpriv.cli.train import add_config_arguments, read_config
 from medpriv.support.errors import MedprivError
 
@@ -47,7 +47,8 @@ def run(options: Namespace) -> None:
     for note in describe(forecast, needs) + memory_warnings(needs):
         say(note)
     say("\nWith only the method and trust changed, and every site on this machine", "bold")
-    noises, rooms, left_out = compare(study, choices_for(config))
+    with working("Comparing"):
+        noises, rooms, left_out = compare(study, choices_for(config))
     show_table(noises)
     show_table(rooms)
     for note in left_out:

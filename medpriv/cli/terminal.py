@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 from rich import box, progress
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from medpriv.support.names import printable
 from medpriv.support.progress import Progress, ProgressLines
@@ -41,6 +42,11 @@ def show_table(rows: Sequence[Mapping[str, str]]) -> None:
         for row in rows:
             table.add_row(*map(printable, row.values()))
         console.print(table, crop=False)
+
+
+def working(what: str) -> AbstractContextManager[object]:
+    """Show a spinner in a terminal, for work that has no units to count."""
+    return console.status(Text(what)) if console.is_interactive else nullcontext()
 
 
 @contextmanager

@@ -8,10 +8,10 @@ carelessness is a variance of one rater. The rest has heavy tails, so that blund
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.stats import median_abs_deviation
 
 from medpriv.clustering.outlines import MOVES, Gaps
 from medpriv.volumes.geometry import Array
@@ -133,7 +133,7 @@ class PairModel:
         rest, expected = (part[np.arange(len(a)), a, b][used] for part in self.rests(pairs))
         margins = (self.leftovers(pairs, a, b)[used, :, : MOVES // 2].sum(2) ** 2).sum(1)
         ratios = np.log(rest / expected)
-        deviation = median_abs_deviation(ratios, scale="normal")
+        deviation = np.median(abs(ratios - np.median(ratios))) / NormalDist().inv_cdf(0.75)
         freedom = 1 / max(deviation**2 / 4, np.mean(margins / rest), 1e-9)
         return replace(self, freedom=float(np.clip(freedom, *_FREEDOM)))
 
