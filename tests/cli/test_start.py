@@ -27,6 +27,7 @@ EXPECTED = {
     "ledger site/site.ledger": (0, "Epsilon: 16 spent"),
     "ledger site": (0, "Epsilon: 16 spent"),
     "ledger site/site.yaml": (0, "Epsilon: 16 spent"),
+    "evaluate --cases site/cases.csv --predictions site": (2, "cases.csv"),
     f"train {TYPO}": (2, HINT),
     "train --config typo.yaml": (2, "method"),
     f"coordinate {TYPO}": (2, HINT),
@@ -47,3 +48,17 @@ def test_help_ledgers_and_typos_are_answered_without_torch(tmp_path):
     for line, (status, shown, has_torch) in zip(EXPECTED, json.loads(output), strict=True):
         assert (status, has_torch) == (EXPECTED[line][0], False), line
         assert EXPECTED[line][1] in shown, line
+
+
+def test_monai_loads_without_its_optional_libraries_which_can_still_be_imported():
+    script = """
+import sys
+from medpriv.support.startup import start_quickly
+start_quickly()
+import medpriv.labelling.labeller, medpriv.study.run, monai
+slow = {"transformers", "sklearn", "matplotlib", "lightning", "dp_accounting"}
+print(sorted(slow & {*sys.modules}))
+print(monai.utils.optional_import("matplotlib")[1])
+"""
+    shown = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert shown.split() == ["[]", "True"]
