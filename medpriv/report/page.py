@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from medpriv.privacy.attacker import best_chances
 from medpriv.privacy.site_statement import SiteStatement
@@ -61,6 +59,9 @@ def render_report(
 
 def _noise_chart(sites: Mapping[str, SiteStatement]) -> bytes:
     """Draw each noisy sum's noise multiplier. Sites with the same schedule share a line."""
+    from matplotlib.figure import Figure  # Slow to import, and only a study's end needs it.
+    from matplotlib.ticker import MaxNLocator
+
     schedules = defaultdict(list)
     for name, site in sites.items():
         schedules[tuple((e.noise_multiplier, e.count) for e in site.events)].append(name)
