@@ -4,34 +4,44 @@
     python benchmarks/dpsgd_schedules.py lgg --cases data/lgg/cases.csv
 
 Each constant level runs for as many steps as the budget allows. The best is picked in hindsight,
-which a private study could not do for free.
+which a private study could not do for free. That also picks the run's length, which matters more
+than the noise's course. In `logistic`, PUR gets its length from public numbers: patients x mu /
+√weights steps, where mu is the budget in Gaussian DP. Other columns show what length alone does.
 """
 
 import argparse
 import logging
+import math
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from copy import deepcopy
 from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from statistics import fmean
 
 import numpy as np
 import torch
-from lightning import LightningModule
-from shared import add_study_arguments, dice_of, overrides_in, throwaway
+from shared import add_study_arguments, dice_of, overrides_in
 from sklearn import datasets
 from torch.nn import functional
-from torch.utils.data import DataLoader
 
-from medpriv import DifferentialPrivacy
-from medpriv.models.training import fit
-from medpriv.privacy.accounting import plan_epsilon
+from medpriv.dpsgd.schedules import make_schedule
+from medpriv.dpsgd.settings import Plan, Settings
+from medpriv.privacy.accounting import gaussian_mu, plan_epsilon
 from medpriv.privacy.events import Event
+from medpriv.privacy.mechanism import Bound, Gaussian
+from medpriv.privacy.randomness import Randomness
+from medpriv.privacy.records import Position
 from medpriv.site.workers import Workers
 from medpriv.study.config_file import STOCK, load_config
+from medpriv.support.errors import BudgetError
 
 DELTA = 1e-5
 RIDGE, SMOOTHNESS = 0.01, 0.26  # Rows have length 1, so the loss's curvature is at most 1/4.
+STEP_SIZE = 1 / (2 * SMOOTHNESS)
+LEVELS = {1: (4, 8, 16, 32), 8: (0.7, 1.4, 2.8, 5.6)}
+SHORT = 20
 
 
 def affordable_steps(rate: float, multiplier: float, epsilon: float) -> int:
@@ -64,22 +74,6 @@ def lgg(pool: ProcessPoolExecutor, given: dict[str, object], runs: int) -> None:
         print(f"{name}: Dice {fmean(dice):.3f} ({', '.join(f'{d:.3f}' for d in dice)})", flush=True)
 
 
-class Logistic(LightningModule):
-    """Logistic regression with a ridge term, which makes its loss strongly convex."""
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(features))
-
-    def training_step(self, rows: torch.Tensor, batch_index: int) -> torch.Tensor:
-        return (
-            functional.softplus(-rows @ self.weight).mean() + RIDGE / 2 * self.weight.square().sum()
-        )
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), 1 / (2 * SMOOTHNESS))
-
-
 def signed_rows(name: str) -> torch.Tensor:
     """Up to 200 standardised rows of length 1, each multiplied by its label's sign."""
     features, target = getattr(datasets, f"load_{name}")(return_X_y=True)
@@ -91,50 +85,91 @@ def signed_rows(name: str) -> torch.Tensor:
     ).float()
 
 
-def excess_loss(name: str, plan: tuple[float, int, dict[str, object]]) -> float:
-    epsilon, steps, options = plan
+def loss_of(rows: torch.Tensor, weight: torch.Tensor) -> float:
+    """Logistic regression with a ridge term, which makes its loss strongly convex."""
+    return (functional.softplus(-rows @ weight).mean() + RIDGE / 2 * weight.square().sum()).item()
+
+
+def gradients_of(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return RIDGE * weight - rows * torch.sigmoid(-rows @ weight)[:, None]
+
+
+def loss_without_noise(rows: torch.Tensor, steps: int) -> float:
+    weight = torch.zeros(rows.shape[1])
+    for _ in range(steps):
+        weight -= STEP_SIZE * gradients_of(rows, weight).mean(0)
+    return loss_of(rows, weight)
+
+
+def private_losses(rows: torch.Tensor, seeds: range, plan: Plan) -> list[float]:
+    """Take the callback's steps, with its schedules and mechanism, but all rows at once."""
+    first, losses, size = make_schedule(plan), [], rows.shape[1]
+    for seed in seeds:
+        schedule, weight, position = deepcopy(first), torch.zeros(size), Position()
+        noise = Gaussian(Randomness(insecure_seed=seed), schedule.norm_share)
+        while multiplier := schedule.multiplier(position, size):
+            if not schedule.budget.admits(event := Event(1.0, multiplier), *position):
+                raise BudgetError(f"{plan} overspends.")
+            gradients = [gradients_of(rows, weight)[:, None]]
+            (sums,) = noise.add(gradients, (1, size), Bound(), multiplier)
+            schedule.observe(position.released, float(sums[-1]), multiplier)
+            position = Position(position.released + 1, position.used + schedule.budget.share(event))
+            weight -= STEP_SIZE * sums[:size] / len(rows)
+        losses.append(loss_of(rows, weight))
+    return losses
+
+
+def logistic_row(seeds: range, name: str, epsilon: float) -> str:
     rows = signed_rows(name)
-    module, best = Logistic(rows.shape[1]), Logistic(rows.shape[1])
-    with throwaway():
-        callback = DifferentialPrivacy(epsilon, DELTA, patient_ids=range(len(rows)), **options)
-        fit(module, DataLoader(rows, len(rows)), steps, accelerator="cpu", callbacks=[callback])
-    optimizer = best.configure_optimizers()
-    for _ in range(500):
-        optimizer.zero_grad()
-        best.training_step(rows, 0).backward()
-        optimizer.step()
-    return (module.training_step(rows, 0) - best.training_step(rows, 0)).item()
+    (patients, size), least = rows.shape, loss_without_noise(rows, 500)
+
+    def excess(steps: int, **options: object) -> np.ndarray:
+        plan = Plan(Settings(epsilon=epsilon, delta=DELTA, **options), 1.0, steps, patients)
+        return np.array(private_losses(rows, seeds, plan)) - least
+
+    # What is left to descend falls as 1 / steps, and the noise's harm grows as steps / balance².
+    balance = round(patients * gaussian_mu(epsilon, DELTA) / math.sqrt(size))
+    lengths = [affordable_steps(1, level, epsilon) for level in LEVELS[epsilon]]
+    constants = {steps: excess(steps, schedule="constant") for steps in lengths}
+    best = min(constants, key=lambda steps: constants[steps].mean())
+    pur = excess(balance)
+    ratio = pur.mean() / constants[best].mean()
+    error = np.std(pur - ratio * constants[best], ddof=1) / constants[best].mean()
+    cells = (
+        f"{constants[best].mean():.4f} ({best})",
+        f"{pur.mean():.4f} ({balance})",
+        f"{ratio:.2f} ± {error / math.sqrt(len(seeds)):.2f}",
+        f"{excess(balance, schedule='constant').mean():.4f}",
+        f"{excess(SHORT).mean():.4f}",
+        f"{loss_without_noise(rows, SHORT) - least:.4f}",
+        f"{excess(100, schedule='pur_literal', smoothness=SMOOTHNESS).mean():.4f}",
+    )
+    return f"| {name} | {epsilon} | {' | '.join(cells)} |"
 
 
-def logistic(pool: ProcessPoolExecutor, runs: int) -> None:
-    print("Excess loss. | Set | Epsilon | pur | pur_literal | Best constant | Worst constant |")
-    for name in ("breast_cancer", "wine", "iris", "digits"):
-        for epsilon, levels in ((1, (4, 8, 16, 32)), (8, (0.7, 1.4, 2.8, 5.6))):
-            plans = [
-                (epsilon, 20, {}),
-                (epsilon, 100, {"schedule": "pur_literal", "smoothness": SMOOTHNESS}),
-                *(
-                    (epsilon, affordable_steps(1, z, epsilon), {"schedule": "constant"})
-                    for z in levels
-                ),
-            ]
-            results = pool.map(partial(excess_loss, name), [p for p in plans for _ in range(runs)])
-            pur, literal, *constants = (fmean(next(results) for _ in range(runs)) for _ in plans)
-            cells = (f"{loss:.4f}" for loss in (pur, literal, min(constants), max(constants)))
-            print(f"| {name} | {epsilon} | {' | '.join(cells)} |", flush=True)
+def logistic(pool: ProcessPoolExecutor, seeds: range) -> None:
+    print(
+        "Mean excess loss (steps). The ratio has its standard error.\n"
+        "| Set | Epsilon | Best constant | pur | Ratio | Constant, pur's steps | "
+        f"pur, {SHORT} steps | No noise, {SHORT} steps | pur_literal |"
+    )
+    settings = product(("breast_cancer", "wine", "iris", "digits"), LEVELS)
+    for row in pool.map(partial(logistic_row, seeds), *zip(*settings, strict=True)):
+        print(row, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=["lgg", "logistic"])
     add_study_arguments(parser)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, help="by default 3 for lgg, and 40 for logistic")
+    parser.add_argument("--first-seed", type=int, default=1000, help="of the noise in logistic")
     options = parser.parse_args()
     with ProcessPoolExecutor(Workers().count, get_context("spawn"), quiet) as pool:
         if options.problem == "lgg":
-            lgg(pool, overrides_in(options), options.runs)
+            lgg(pool, overrides_in(options), options.runs or 3)
         else:
-            logistic(pool, options.runs)
+            logistic(pool, range(options.first_seed, options.first_seed + (options.runs or 40)))
 
 
 if __name__ == "__main__":
