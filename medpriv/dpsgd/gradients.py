@@ -5,7 +5,8 @@ their own part of its output. So the result is that of one patient at a time, bu
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from medpriv.dpsgd.layer_gradients import BatchedPass
 from medpriv.dpsgd.lots import Patient
 from medpriv.dpsgd.passes import keep_freed_memory, pass_size
 from medpriv.support.errors import MedprivError
+
+_MOST_IN_TURN = 16
 
 
 class Block(NamedTuple):
@@ -45,6 +48,13 @@ class FlatLayout:
         """View the last axis as the parameters' shapes."""
         parts = zip(flat.split(self.sizes, -1), self.parameters, strict=True)
         return [part.view(flat.shape[:-1] + parameter.shape) for part, parameter in parts]
+
+    def add(self, gradients: Mapping[int, torch.Tensor | None], row: torch.Tensor) -> None:
+        """Add gradients, given by their parameters' positions, to a flat one."""
+        found = {at: plain(g).to_dense() for at, g in gradients.items() if g is not None}
+        if found:
+            parts = row.split_with_sizes(self.sizes)
+            torch._foreach_add_([parts[at] for at in found], [g.flatten() for g in found.values()])
 
 
 class _Waiting(NamedTuple):
@@ -82,10 +92,23 @@ class Objective(ABC):
 
     def gradients(self, lot: Iterable[Patient]) -> Iterator[Block]:
         keep_freed_memory()
+        return self._in_turn(iter(lot)) if self.network is None else self._in_passes(lot)
+
+    def _in_turn(self, lot: Iterator[Patient]) -> Iterator[Block]:
+        """Compute each patient alone. Short gradients are quicker to clip several at a time."""
+        most = max(1, min(_MOST_IN_TURN, pass_size(self.layout.device).weights // self.layout.size))
+        for first in lot:
+            rows, done = self.layout.zeros(most), []
+            for row, patient in zip(rows, chain([first], lot), strict=False):
+                self.add_gradient(patient, row)
+                done.append(patient.index)
+            yield Block(rows[: len(done)], done)
+
+    def _in_passes(self, lot: Iterable[Patient]) -> Iterator[Block]:
         waiting: dict[torch.Size, list[_Waiting]] = {}
         for patient in lot:
-            batchable = self.network is not None and len(patient.batches) == 1
-            if (inputs := self.network_input(patient) if batchable else None) is None:
+            inputs = self.network_input(patient) if len(patient.batches) == 1 else None
+            if inputs is None:
                 yield self.alone(patient)
                 continue
             waiting.setdefault(inputs.shape, []).append(_Waiting(patient, inputs))

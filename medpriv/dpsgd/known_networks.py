@@ -1,6 +1,7 @@
 """The networks that are known to treat the items of a batch separately."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from monai.networks import blocks, layers, nets
@@ -37,7 +38,7 @@ def find_known_network(module: nn.Module, trained: Iterable[torch.Tensor]) -> nn
     ids = set(map(id, trained))
 
     def trained_size(part: nn.Module) -> int:
-        return sum(parameter.numel() for parameter in part.parameters() if id(parameter) in ids)
+        return sum(parameter.numel() for parameter in parameters_of(part) if id(parameter) in ids)
 
     whole, pending = trained_size(module), [module]
     while pending:
@@ -50,7 +51,24 @@ def find_known_network(module: nn.Module, trained: Iterable[torch.Tensor]) -> nn
 
 
 def is_known(network: nn.Module) -> bool:
-    return not has_global_hooks() and all(map(_is_known, network.modules()))
+    return not has_global_hooks() and all(map(_is_known, layers_of(network)))
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Return ``module.modules()`` in another order. Each step needs it often, and this is quick."""
+    found, seen = [module], {id(module), id(None)}
+    for layer in found:
+        for child in layer._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(cast(nn.Module, child))
+    return found
+
+
+def parameters_of(module: nn.Module) -> list[nn.Parameter]:
+    """The same for ``module.parameters()``."""
+    found = {id(p): p for layer in layers_of(module) for p in layer._parameters.values()}
+    return [parameter for parameter in found.values() if parameter is not None]
 
 
 def has_global_hooks() -> bool:
@@ -59,7 +77,7 @@ def has_global_hooks() -> bool:
 
 def batch_axes(network: nn.Module) -> int | None:
     """Return how many axes a batch has. With one fewer, the first would be taken for channels."""
-    axes = {layer.weight.ndim for layer in network.modules() if isinstance(layer, CONVOLUTIONS)}
+    axes = {layer.weight.ndim for layer in layers_of(network) if isinstance(layer, CONVOLUTIONS)}
     return axes.pop() if len(axes) == 1 else None
 
 
@@ -81,4 +99,4 @@ def _is_known(part: nn.Module) -> bool:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in parameters_of(module))

@@ -10,11 +10,12 @@ from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
-from medpriv.dpsgd.known_networks import CONVOLUTIONS, NORMS
+from medpriv.dpsgd.known_networks import CONVOLUTIONS, NORMS, layers_of
 from medpriv.dpsgd.patching import patched
 from medpriv.support.convolutions import convolve
 
 _THIN, _LARGE = 16, 2**15
+_CACHED = 2**19  # More weight gradients at once would leave a CPU's cache.
 
 
 class BatchedPass:
@@ -30,7 +31,7 @@ class BatchedPass:
         self._patients, self._slots = patients, slots
         self._first_layers: list[GradientEdge] = []
         with ExitStack() as stack:
-            for layer in network.modules():
+            for layer in layers_of(network):
                 if any(id(weight) in slots for weight in layer._parameters.values()):
                     stack.enter_context(patched(layer, "forward", partial(self._tapped, layer)))
                 elif isinstance(layer, NORMS):
@@ -73,10 +74,16 @@ class BatchedPass:
                 twice = (t.expand(2, *t.shape) for t in (own_inputs, own_gradient))
                 row.add_(_weight_gradient(layer, next(twice), next(twice), 1), alpha=0.5)
             return
+        if lone and thin and type(layer) is nn.Conv2d and layer.groups == 1:
+            # In 2D the windows are few enough to be written out, and a matrix product is quicker.
+            slot += (gradient.flatten(2) @ _windows(layer, inputs).mT).view(slot.shape)
+            return
         if lone:
             # With one item each, the patients can be the groups of a single convolution.
-            inputs, gradient = (t.reshape(1, -1, *t.shape[2:]) for t in (inputs, gradient))
-            slot += _weight_gradient(layer, inputs, gradient, self._patients).view(slot.shape)
+            most = max(2, _CACHED // slot[0].numel()) if inputs.is_cpu else self._patients
+            for rows, *own in zip(*(t.split(most) for t in (slot, inputs, gradient)), strict=True):
+                own_inputs, own_gradient = (t.flatten(0, 1)[None] for t in own)
+                rows += _weight_gradient(layer, own_inputs, own_gradient, len(rows)).view_as(rows)
             return
         parts = zip(slot, inputs.chunk(self._patients), gradient.chunk(self._patients), strict=True)
         for row, own_inputs, own_gradient in parts:
@@ -104,6 +111,15 @@ def _normalise(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 def _groups(layer: nn.Module, inputs: torch.Tensor) -> int:
     return layer.num_groups if isinstance(layer, nn.GroupNorm) else inputs.shape[1]
+
+
+def _windows(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """The same as ``functional.unfold``, in half the time."""
+    windows = functional.pad(inputs, [layer.padding[1]] * 2 + [layer.padding[0]] * 2)
+    geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(geometry, 2):
+        windows = windows.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    return windows.permute(0, 1, 4, 5, 2, 3).reshape(len(inputs), layer.weight[0].numel(), -1)
 
 
 def _weight_gradient(

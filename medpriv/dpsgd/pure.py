@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from medpriv.dpsgd.gradients import FlatLayout, Objective, plain
+from medpriv.dpsgd.gradients import FlatLayout, Objective
 from medpriv.dpsgd.known_networks import find_known_network
 from medpriv.dpsgd.lots import Patient
 
@@ -29,9 +29,7 @@ class PureObjective(Objective):
                 output = self.model(image)
             loss = self._loss(output, self._label(patient))
             gradients = torch.autograd.grad(loss, self.layout.parameters, allow_unused=True)
-            for part, gradient in zip(self.layout.split(row), gradients, strict=True):
-                if gradient is not None:
-                    part.add_(plain(gradient).to_dense())
+            self.layout.add(dict(enumerate(gradients)), row)
 
     def network_input(self, patient: Patient) -> torch.Tensor | None:
         (batch,) = patient.batches

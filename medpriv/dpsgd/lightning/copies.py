@@ -5,6 +5,7 @@ too, so whatever it leaves behind is dropped with them. ``copy.deepcopy`` would 
 closures and weak references, trusts a class to copy itself, and would copy whole datasets.
 """
 
+import gc
 import logging
 import random
 import threading
@@ -40,12 +41,14 @@ from medpriv.dpsgd.lightning.lazy_copies import (
     lazy_class,
     postpone,
 )
+from medpriv.dpsgd.lightning.quick_layers import quicken
 from medpriv.dpsgd.lightning.recipes import rebuilt
 from medpriv.dpsgd.seeding import GENERATORS, seed_generator
 from medpriv.support.errors import MedprivError
 
 #: Values of these exact types cannot change, so they are shared.
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, object, torch.dtype, torch.device})
+_holds_atoms = ATOMS.issuperset
 # So are constants, and code without variables.
 _SHARED = (
     *(types.CodeType, types.MemberDescriptorType, logging.Logger, random.SystemRandom),
@@ -95,14 +98,20 @@ class Copier:
         self.parameters: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __enter__(self) -> Self:
+        # Copies that outlive a collection count towards a full one, which takes half a second.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         return self
 
     def __exit__(self, *_: object) -> None:
+        was_collecting = self._was_collecting
         self.code.close()
         # Copies refer to each other, and would hold their weights until a garbage collection.
         for holder in self._holders:
             vars(holder).clear()
         vars(self).clear()
+        if was_collecting:
+            gc.enable()
 
     def __call__(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -230,7 +239,8 @@ class Copier:
         if "_orig_mod" in value._modules:  # Compiled code is tied to the real network.
             return self.keep(value, self(value._orig_mod))
         self._holders.append(copy := object.__new__(type(value)))
-        return self._with_attributes(value, copy)
+        quicken(self._with_attributes(value, copy))
+        return copy
 
     def _script(self, value: torch.jit.ScriptModule) -> Any:
         with torch.no_grad():
@@ -257,10 +267,10 @@ class Copier:
         self.code.isolate(type(copy))
         attributes = vars(copy)
         for name, item in vars(value).items():
-            if type(item) in ATOMS:
+            if (kind := type(item)) in ATOMS or (kind is tuple and _holds_atoms(map(type, item))):
                 attributes[name] = item
             elif name in _MODULE_ATTRIBUTES and not item:
-                attributes[name] = type(item)()  # Most are empty tables of hooks.
+                attributes[name] = kind()  # Most are empty tables of hooks.
             elif name not in skipped and name not in _COMPILED:
                 attributes[name] = self(item) if name == "_modules" else self.named(name, item)
         return copy

@@ -2,7 +2,8 @@
 
 On the batched path the copy's network is a stand-in that can only be called. The step runs once up
 to that call, which reveals the input. After the shared pass, it runs again on new copies and is
-handed its own part of the output. A step that uses the network otherwise is computed alone.
+handed its own part of the output. A step that uses the network otherwise is computed alone. Where
+the input can be guessed, the first run is left out.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,8 +15,9 @@ import torch
 from monai.data import MetaTensor
 
 from medpriv.dpsgd.gradients import FlatLayout, Objective, plain
-from medpriv.dpsgd.known_networks import batch_axes, find_known_network
+from medpriv.dpsgd.known_networks import batch_axes, find_known_network, layers_of, parameters_of
 from medpriv.dpsgd.lightning.copies import ATOMS, Copier, Surroundings
+from medpriv.dpsgd.lightning.input_guess import InputGuess
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.lots import Patient
 from medpriv.support.errors import MedprivError
@@ -24,8 +26,10 @@ from medpriv.support.errors import MedprivError
 class IsolatedObjective(Objective):
     """The module as it is at one step. Its hooks or trainable parameters may change later."""
 
-    def __init__(self, pipeline: Pipeline, layout: FlatLayout, *, fast: bool) -> None:
-        self._pipeline, self.layout = pipeline, layout
+    def __init__(
+        self, pipeline: Pipeline, layout: FlatLayout, *, fast: bool, guess: InputGuess | None = None
+    ) -> None:
+        self._pipeline, self.layout, self._guess = pipeline, layout, guess or InputGuess()
         self._positions = {id(parameter): at for at, parameter in enumerate(layout.parameters)}
         self._checked = False
         #: Each patient in this pass, their row, and whether their second run gave another input.
@@ -39,7 +43,7 @@ class IsolatedObjective(Objective):
             for real, copy in copier.parameters:
                 copy.requires_grad_(id(real) in self._positions)
             self.network_parameters = [copier.copy_of(p) for p in layout.parameters]
-            self._parts = [*map(id, self._real.modules()), *map(id, self._real.parameters())]
+            self._parts = [*map(id, layers_of(self._real)), *map(id, parameters_of(self._real))]
             self._axes = batch_axes(self._real)
 
     def add_gradient(self, patient: Patient, row: torch.Tensor) -> None:
@@ -48,6 +52,9 @@ class IsolatedObjective(Objective):
             self._collect(copier, row)
 
     def network_input(self, patient: Patient) -> torch.Tensor | None:
+        (batch,) = patient.batches
+        if (guessed := self._guess.of(batch)) is not None:
+            return guessed.to(self.layout.device, copy=True)  # The dataset may reuse its memory.
         seen = []
 
         def note(inputs: Any) -> NoReturn:
@@ -56,7 +63,10 @@ class IsolatedObjective(Objective):
 
         with self._with_stand_in(patient, note) as (copier, _):
             next(self._pipeline.losses(copier, patient.batches), None)
-        return seen[0] if seen else None
+        if not seen:
+            return None
+        self._guess.learn(batch, seen[0])
+        return seen[0]
 
     def output_gradient(
         self, patient: Patient, inputs: torch.Tensor, output: torch.Tensor, row: torch.Tensor
@@ -78,13 +88,17 @@ class IsolatedObjective(Objective):
                 self._collect(copier, row)
                 self._answered.append((patient, row, differs))
                 return output.grad
-        self.add_gradient(patient, row.zero_())
+        self._start_again(patient, row)
         return None
 
     def correct_pass(self) -> None:
         answered, self._answered = self._answered, []
         for patient, row, _ in compress(answered, _fetch([flag for *_, flag in answered])):
-            self.add_gradient(patient, row.zero_())
+            self._start_again(patient, row)
+
+    def _start_again(self, patient: Patient, row: torch.Tensor) -> None:
+        self._guess.give_up()
+        self.add_gradient(patient, row.zero_())
 
     @contextmanager
     def _with_stand_in(
@@ -106,10 +120,8 @@ class IsolatedObjective(Objective):
         if not self._checked:  # Once a step is enough: this is about lost work, not privacy.
             _refuse_changed_parameters(copier)
             self._checked = True
-        parts = self.layout.split(row) if copier.parameters else []
-        for real, copy in copier.parameters:
-            if copy.grad is not None and id(real) in self._positions:
-                parts[self._positions[id(real)]].add_(plain(copy.grad).to_dense())
+        at = self._positions
+        self.layout.add({at[id(p)]: own.grad for p, own in copier.parameters if id(p) in at}, row)
 
     def _refuse_real_parameters(self, loss: torch.Tensor) -> None:
         pending, seen = [loss.grad_fn], set()

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from medpriv.dpsgd.gradients import FlatLayout, Objective
+from medpriv.dpsgd.known_networks import layers_of
 from medpriv.dpsgd.lightning.blanks import Blanks
+from medpriv.dpsgd.lightning.input_guess import InputGuess
 from medpriv.dpsgd.lightning.isolation import IsolatedObjective
 from medpriv.dpsgd.lightning.learning_rates import check_schedules
 from medpriv.dpsgd.lightning.made_up import made_up, with_fixed_lengths
@@ -49,7 +51,7 @@ class IsolatedStepper(Stepper):
 
     def __init__(self, run: PrivateRun, pipeline: Pipeline, *, fast: bool) -> None:
         self._pipeline, self._blanks = pipeline, Blanks(pipeline.module)
-        self._follow = partial(IsolatedObjective, pipeline, fast=fast)
+        self._follow = partial(IsolatedObjective, pipeline, fast=fast, guess=InputGuess())
         pipeline.keep_from(run.lots.cohort)
         self._is_rehearsed = False
         #: A made-up batch for each value that fills it, and those whose lengths are fixed by now.
@@ -137,7 +139,8 @@ class IsolatedStepper(Stepper):
 
 
 def _versions(module: torch.nn.Module) -> list[tuple[int, int]]:
-    return [(id(tensor), tensor._version) for tensor in (*module.parameters(), *module.buffers())]
+    tables = (table for layer in layers_of(module) for table in (layer._parameters, layer._buffers))
+    return [(id(t), t._version) for table in tables for t in table.values() if t is not None]
 
 
 class _GivenGradient(torch.autograd.Function):
