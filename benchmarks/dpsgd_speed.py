@@ -13,6 +13,7 @@ and its fastest mode counts.
 import argparse
 import io
 import logging
+import math
 import multiprocessing
 import resource
 import time
@@ -43,7 +44,9 @@ WORKLOADS: list[Workload] = [
     (4, 1, (64, 64, 64)),
     (4, 2, (48, 48, 48)),
 ]
-WARM_UP, LOTS_IN_COHORT = 2, 4
+WARM_UP, LOTS_IN_COHORT = 1, 4
+#: Each timing takes whole epochs, and at least this many voxels, so quick steps are repeated more.
+VOXELS_TIMED = 2**21
 
 
 class Segmenter(LightningModule):
@@ -165,7 +168,7 @@ def peak_memory(patients: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, help="by default 4 to 16, by the workload's size")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--cpu-time",
@@ -173,14 +176,16 @@ def main() -> None:
         help="for a busy machine; leaves out waiting for the disk",
     )
     options = parser.parse_args()
-    steps, clock = options.steps, time.process_time if options.cpu_time else time.perf_counter
+    clock = time.process_time if options.cpu_time else time.perf_counter
     # First, because a child's peak starts from its parent's.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
         small, large = pool.map(peak_memory, [32, 320], chunksize=1)
     print(f"Peak memory with 320 patients a lot over 32: {large / small:.2f}\n")
     print("| Patients x items, size | Plain, ms | medpriv | `fast=False` | Opacus (best mode) |")
     ratios = []
     for workload in WORKLOADS:
+        epoch = LOTS_IN_COHORT * workload[0] * workload[1] * math.prod(workload[2])
+        steps = options.steps or LOTS_IN_COHORT * math.ceil(VOXELS_TIMED / epoch)
         # Modes alternate, so that other load on the machine meets them alike.
         rounds = [
             [time_lightning(workload, steps, mode, clock) for mode in ("plain", "fast", "loop")]
@@ -188,7 +193,9 @@ def main() -> None:
         ]
         plain, fast, loop = map(median, zip(*rounds, strict=True))
         modes = ("hooks", "functorch", "ew", "ghost")
-        opacus, mode = min((time_opacus(workload, 3, mode, clock), mode) for mode in modes)
+        opacus, mode = min(
+            (time_opacus(workload, max(2, steps // 4), mode, clock), mode) for mode in modes
+        )
         ratios.append(fast / plain)
         name = f"{workload[0]} x {workload[1]}, {' x '.join(map(str, workload[2]))}"
         print(

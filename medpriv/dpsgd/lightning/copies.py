@@ -89,6 +89,7 @@ class Copier:
         self._copies: dict[int, Any] = dict(stand_ins or {})
         self._around, self._seed, self._sparing = around, seed, True
         self.hidden, self._changed = around.hidden, around.changed_by_loading
+        self._is_entered = False
         self._seeds: random.Random | None = None
         self._originals: list[Any] = []  # Kept alive, so that no ID is used twice.
         self._holders: list[Any] = []
@@ -99,7 +100,7 @@ class Copier:
 
     def __enter__(self) -> Self:
         # Copies that outlive a collection count towards a full one, which takes half a second.
-        self._was_collecting = gc.isenabled()
+        self._is_entered, self._was_collecting = True, gc.isenabled()
         gc.disable()
         return self
 
@@ -192,7 +193,10 @@ class Copier:
     def _dict(self, value: dict[Any, Any]) -> Any:
         copy = self.keep(value, type(value)())
         for key, item in value.items():
-            copy[self(key)] = self.named(key, item) if type(key) is str else self(item)
+            if type(key) is str:
+                copy[key] = self.named(key, item)
+            else:
+                copy[self(key)] = self(item)
         return copy
 
     def _collection(self, value: Any) -> Any:
@@ -235,11 +239,19 @@ class Copier:
             self.parameters.append((value, copy))
         return self._with_attributes(value, copy)
 
+    def _parameter(self, value: nn.Parameter) -> Any:
+        """The usual tensor, without the checks that the others need."""
+        copy = torch.Tensor._make_subclass(nn.Parameter, value.data.clone(), value.requires_grad)
+        self.parameters.append((value, copy))
+        return self._with_attributes(value, copy) if vars(value) else self.keep(value, copy)
+
     def _module(self, value: nn.Module) -> Any:
         if "_orig_mod" in value._modules:  # Compiled code is tied to the real network.
             return self.keep(value, self(value._orig_mod))
         self._holders.append(copy := object.__new__(type(value)))
-        quicken(self._with_attributes(value, copy))
+        self._with_attributes(value, copy)
+        if self._is_entered:  # A quickened layer refers to itself, and only leaving frees it.
+            quicken(copy)
         return copy
 
     def _script(self, value: torch.jit.ScriptModule) -> Any:
@@ -337,6 +349,7 @@ _EXACT_TYPES: dict[type, Callable[[Copier, Any], Any]] = {
     **dict.fromkeys([staticmethod, classmethod], Copier._decorated),
     types.FunctionType: lambda copier, value: copier.code.function(value),
     types.MethodType: Copier._method,
+    nn.Parameter: Copier._parameter,
     CACHED_FUNCTION: lambda copier, value: copier.code.cached_function(value),
     types.MappingProxyType: lambda copier, value: types.MappingProxyType(copier(dict(value))),
 }

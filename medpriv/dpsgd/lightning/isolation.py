@@ -9,10 +9,11 @@ the input can be guessed, the first run is left out.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from monai.data import MetaTensor
+from torch.autograd.graph import Node
 
 from medpriv.dpsgd.gradients import FlatLayout, Objective, plain
 from medpriv.dpsgd.known_networks import batch_axes, find_known_network, layers_of, parameters_of
@@ -124,17 +125,17 @@ class IsolatedObjective(Objective):
         self.layout.add({at[id(p)]: own.grad for p, own in copier.parameters if id(p) in at}, row)
 
     def _refuse_real_parameters(self, loss: torch.Tensor) -> None:
-        pending, seen = [loss.grad_fn], set()
-        while pending:
-            if (node := pending.pop()) is None or node in seen:
-                continue
-            seen.add(node)
-            if id(getattr(node, "variable", None)) in self._positions:
+        nodes, seen = [loss.grad_fn] if loss.grad_fn else [], {loss.grad_fn, None}
+        for node in nodes:
+            for following, _ in (edges := node.next_functions):
+                if following not in seen:
+                    seen.add(following)
+                    nodes.append(cast(Node, following))
+            if not edges and id(getattr(node, "variable", None)) in self._positions:
                 raise MedprivError(
                     "training_step reaches the module's parameters through a library's variable, "
                     "so they cannot be kept from the patients. Reach the network through self."
                 )
-            pending += [following for following, _ in node.next_functions]
 
 
 def _refuse_changed_parameters(copier: Copier) -> None:
