@@ -1,9 +1,9 @@
-"""Requests, scratch files, checks, votes and a probe on generated scans of 240 x 240 x 155.
+"""Requests, scratch files, checks, votes, a probe and labelling on scans of 240 x 240 x 155.
 
-    python benchmarks/full_size.py --baseline 30f2cd6 [--parts request vote ...]
+    python benchmarks/full_size.py [--baseline COMMIT] [--parts request vote ...]
 
-Each figure is taken in a process of its own, from this checkout and from the baseline commit.
-The scans are skull-stripped, unless ``--noisy-air`` keeps noise around the head.
+Each figure is taken in a process of its own, from this checkout and from any baseline commit. The
+scans are generated and skull-stripped, unless ``--noisy-air`` keeps noise around the head.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ STUDY = {
     "codec": {"kind": "lowpass"},
     "votes": {"scans": 10},
 }
+FEW_SPLITS = ["public"] * 2 + ["train"] * 8
 Figures = dict[str, float]
 
 
@@ -106,26 +106,18 @@ def vote() -> Figures:
     """Time one teacher of the default size on one scan, as it arrives in a request."""
     import torch
 
+    from medpriv.methods.pate.codecs.catalogue import make_codec
+    from medpriv.methods.pate.codecs.settings import LowPassSettings
+    from medpriv.methods.pate.request import voted_slices
+    from medpriv.methods.pate.settings import TeacherSpec
+    from medpriv.methods.pate.teachers import Teacher
     from medpriv.volumes.store import StoredScan
 
     task, case, scan = first_scan()
     own = {"task": task, "cases": (case,), "seed": 0, "folder": Path("run"), "scratch": Path("run")}
-    if find_spec("medpriv.methods"):
-        from medpriv.methods.pate.codecs.catalogue import make_codec
-        from medpriv.methods.pate.codecs.settings import LowPassSettings
-        from medpriv.methods.pate.request import voted_slices
-        from medpriv.methods.pate.settings import TeacherSpec
-        from medpriv.methods.pate.teachers import Teacher
-
-        codec = make_codec(LowPassSettings(kind="lowpass"))
-        image = voted_slices(scan.image(), TeacherSpec().network, codec.settings)
-        scan, size = StoredScan.create(Path("run"), image), (5, codec.size((1, *SHAPE)))
-    else:  # Where the first release has them.
-        from medpriv.ensemble.codecs.catalogue import make_codec
-        from medpriv.ensemble.codecs.lowpass import LowPassSettings
-        from medpriv.ensemble.teachers import Teacher, TeacherSpec
-
-        size = (codec := make_codec(LowPassSettings(kind="lowpass"))).size((1, *SHAPE))
+    codec = make_codec(LowPassSettings(kind="lowpass"))
+    image = voted_slices(scan.image(), TeacherSpec().network, codec.settings)
+    scan, size = StoredScan.create(Path("run"), image), (5, codec.size((1, *SHAPE)))
     (teacher := Teacher(spec=TeacherSpec(), **own)).train()
     torch.set_num_threads(1)  # As in a worker process.
     return {"seconds": seconds(lambda: teacher.vote([scan] * 5, codec, size)) / 5}
@@ -154,7 +146,24 @@ def probe() -> Figures:
     return figures
 
 
-PARTS = {part.__name__: part for part in (request, scratch, check, vote, probe)}
+def label() -> Figures:
+    """Time the command on one scan and on ten, with a head that ``lgg_probe`` makes from others."""
+    rows = (f"P{n},North,{s},image{n}.nii.gz,mask{n}.nii.gz\n" for n, s in enumerate(FEW_SPLITS))
+    Path("head.csv").write_text("patient,site,split,image,mask\n" + "".join(rows))
+    command("train", "--config", "lgg_probe", "--data.cases", "head.csv", "--output", "run/head")
+    figures, model = {}, next(Path("run/head").rglob("model.json")).parent
+    for count in (1, 10):
+        (scans := Path(f"run/scans{count}")).mkdir()
+        for number in range(count):
+            shutil.copy(f"image{number}.nii.gz", scans)
+        own = command("label", "--model", model, "--input", scans, "--output", f"run/{count}")
+        figures |= {f"{name}, {count} scans": value for name, value in own.items()}
+    return figures | {
+        "seconds a further scan": (figures["seconds, 10 scans"] - figures["seconds, 1 scans"]) / 9
+    }
+
+
+PARTS = {part.__name__: part for part in (request, scratch, check, vote, probe, label)}
 
 
 def measure(part: str, code: Path, folder: Path) -> Figures:
@@ -171,7 +180,7 @@ def measure(part: str, code: Path, folder: Path) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline", default="30f2cd6", help="a commit")
+    parser.add_argument("--baseline", help="a commit")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--patients", type=int, default=100, help="in the probe")
     parser.add_argument("--noisy-air", action="store_true")
@@ -182,14 +191,15 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as name:
         folder, baseline = Path(name), Path(name, "baseline")
-        archive = ["git", "archive", options.baseline, "--output", folder / "baseline.tar"]
-        subprocess.run(archive, cwd=root, check=True)
-        shutil.unpack_archive(folder / "baseline.tar", baseline)
+        if options.baseline:
+            archive = ["git", "archive", options.baseline, "--output", folder / "baseline.tar"]
+            subprocess.run(archive, cwd=root, check=True)
+            shutil.unpack_archive(folder / "baseline.tar", baseline)
         write_scans(
             folder, 10 + options.patients * ("probe" in options.parts), noisy_air=options.noisy_air
         )
         for part in options.parts:
-            before = {} if part == "probe" else measure(part, baseline, folder)
+            before = measure(part, baseline, folder) if options.baseline else {}
             for figure, now in measure(part, root, folder).items():
                 then = before.get(figure)
                 beside = f" (baseline {then:.3g}, ratio {then / now:.3g})" if then else ""

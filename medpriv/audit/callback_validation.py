@@ -19,7 +19,7 @@ from medpriv.dpsgd.patching import patched
 from medpriv.planning.method import Forecast
 from medpriv.privacy.register import Register
 from medpriv.privacy.site_statement import SiteStatement
-from medpriv.support.devices import quiet_lightning
+from medpriv.support.chatter import quiet_lightning
 
 CANARIES = 500
 _SCANS, _STRENGTH, _VALIDATIONS = 2, 1000.0, 3

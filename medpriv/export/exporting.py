@@ -71,12 +71,13 @@ def read_statement(source: Path) -> dict[str, Any]:
     if not beside.is_file():
         return {"format": 1} | dict(own)
     whole: dict[str, Any] = {"format": 1} | read_json(beside, version=1)
-    # A model repeats the figures of its training patients. Validation patients may have spent more.
+    # A study's model has its training patients' figures. Validation patients may have spent more.
     trained = dict(whole)
     if own["private"] and "validation" in whole:
         for key in ("epsilon", "delta"):
             trained[key] = max((site.get(key, 0) for site in whole["sites"].values()), default=0)
-    if any(trained.get(key) != own[key] for key in ("private", "epsilon", "delta")):
+    keys = "private", "epsilon", "delta"
+    if not any(all(one.get(key) == own[key] for key in keys) for one in (trained, whole)):
         raise MedprivError(
             f"{beside} states another guarantee than {source}. Put the model beside its own "
             "release's privacy.json, or in a folder without one."

@@ -9,7 +9,7 @@ from torch import nn
 
 def has_onednn() -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and bool(torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+    return is_x86 and bool(torch.backends.mkldnn.is_available())
 
 
 class _Linear(nn.Module):

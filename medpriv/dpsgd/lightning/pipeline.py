@@ -11,6 +11,7 @@ from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from medpriv.dpsgd.cohort import Cohort, datasets_in
+from medpriv.dpsgd.known_networks import layers_of
 from medpriv.dpsgd.lightning.blanks import BLANKS
 from medpriv.dpsgd.lightning.code_copies import Uncopyable
 from medpriv.dpsgd.lightning.copies import Copier, Surroundings
@@ -50,7 +51,8 @@ class Pipeline:
 
     def versions(self) -> list[tuple[int, int]]:
         """Return what changes when a tensor of the real module does."""
-        return [(id(t), t._version) for t in (*self.module.parameters(), *self.module.buffers())]
+        tables = (own for at in layers_of(self.module) for own in (at._parameters, at._buffers))
+        return [(id(t), t._version) for table in tables for t in table.values() if t is not None]
 
     def optimized(self) -> list[torch.Tensor]:
         """Return the weights that the optimizer holds now. Others would waste the clip norm."""

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from medpriv.dpsgd.gradients import FlatLayout, Objective
-from medpriv.dpsgd.known_networks import layers_of
 from medpriv.dpsgd.lightning.blanks import Blanks
 from medpriv.dpsgd.lightning.input_guess import InputGuess
 from medpriv.dpsgd.lightning.isolation import IsolatedObjective
@@ -74,13 +73,13 @@ class IsolatedStepper(Stepper):
 
     def gradients(self) -> Iterator[torch.Tensor]:
         module, (afterwards,) = self._pipeline.module, self.run.randomness.seeds((1,)).tolist()
-        before = _versions(module)
+        before = self._pipeline.versions()
         try:
             yield from super().gradients()
         finally:
             with global_streams_kept(module.device):
                 self._pipeline.reseed(afterwards)  # No generator may recall the last patient.
-        if _versions(module) != before:
+        if self._pipeline.versions() != before:
             raise MedprivError(
                 "training_step changed the real module through a library's variable, so it now "
                 "holds private data without noise. Discard it, and reach the network through self."
@@ -136,11 +135,6 @@ class IsolatedStepper(Stepper):
         except Exception as error:
             return [line for _, line in traceback.walk_tb(error.__traceback__)]
         return []
-
-
-def _versions(module: torch.nn.Module) -> list[tuple[int, int]]:
-    tables = (table for layer in layers_of(module) for table in (layer._parameters, layer._buffers))
-    return [(id(t), t._version) for table in tables for t in table.values() if t is not None]
 
 
 class _GivenGradient(torch.autograd.Function):
