@@ -12,7 +12,7 @@ from medpriv.support.errors import MedprivError
 from medpriv.support.names import identity
 from medpriv.support.progress import OnStep
 from medpriv.volumes.formats import read_named_segments, read_volume
-from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.geometry import Array, Grid, marked
 from medpriv.volumes.manifest import raise_faults
 from medpriv.volumes.scans import HIGHEST_VALUE, Task, read_255_as_1, read_numbers, read_segments
 from medpriv.volumes.segments import plain_name
@@ -97,7 +97,7 @@ def labels_by_rater(cases: Sequence[RatedCase], on_case: OnStep) -> dict[str, se
     for done, case in enumerate(cases, 1):
         for rater, path in [*case.masks.items(), *filter(None, [case.correction])]:
             numbers = case.read(path)
-            used.setdefault(rater, set()).update(np.unique(numbers[numbers > 0]).tolist())
+            used.setdefault(rater, set()).update(np.unique(marked(numbers)).tolist())
         on_case(done, len(cases))
     return used
 

@@ -55,7 +55,7 @@ class Reader:
             self.backbone.tokens(pictures(slices[channel], self.side), self.skips_air)
             for channel in self.channels
         ]
-        return as_in_scan(torch.cat(each, -1))
+        return torch.cat([as_in_scan(own) for own in each], -1).contiguous()
 
     def whitening(
         self, scans: Sequence[StoredScan], components: int, progress: Progress
@@ -134,11 +134,11 @@ class Features:
         return self.whitened(self.reader.tokens(slices))
 
     def whitened(self, tokens: torch.Tensor) -> torch.Tensor:
-        centred = tokens.float() - self.whitening["whitening.mean"]
+        centred = tokens - self.whitening["whitening.mean"]
         if self.reader.skips_air:  # What was not shown counts as ordinary.
-            width = self.reader.backbone.width
-            is_shown = tokens.unflatten(-1, (-1, width))[..., :_TELLING].ne(0).any(-1, keepdim=True)
-            centred = (centred.unflatten(-1, (-1, width)) * is_shown).flatten(-2)
+            each = centred.unflatten(-1, (-1, self.reader.backbone.width))
+            is_shown = tokens.unflatten(-1, each.shape[-2:])[..., :_TELLING].ne(0).any(-1, True)
+            centred = each.mul_(is_shown).flatten(-2)
         return centred @ self.whitening["whitening.matrix"]
 
     def vote(self, scans: Iterable[PreparedScan], task: Task) -> torch.Tensor:
@@ -179,8 +179,9 @@ class Features:
         """Return the slices, each class's mask on them, and what was not annotated."""
         assert scan.mask is not None
         frame = self.reader.frame(scan.image, scan.spacing)
-        ignored = None if task.ignore is None else frame.cut((scan.mask == IGNORED)[None].float())
-        return frame.cut(scan.image, BACKGROUND), frame.cut(one_hot(scan.mask, task)), ignored
+        labels = frame.cut(scan.mask[None])[0]
+        ignored = None if task.ignore is None else (labels == IGNORED)[None].float()
+        return frame.cut(scan.image, BACKGROUND), one_hot(labels, task), ignored
 
 
 def contrast_weights(shares: torch.Tensor, ignored: torch.Tensor | None) -> torch.Tensor:

@@ -20,7 +20,7 @@ from medpriv.support.files import file_sha256, write_atomically
 from medpriv.support.spec import digest
 from medpriv.volumes.formats import read_volume
 from medpriv.volumes.frames import read_frames, require_content
-from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.geometry import Array, Grid, marked
 from medpriv.volumes.pictures import clearest_channel, encoded
 from medpriv.volumes.remembered import remembered
 from medpriv.volumes.sheets import sheet
@@ -114,7 +114,7 @@ class Inspector:
 
     def millilitres(self, labels: Array, grid: Grid) -> dict[str, float]:
         task, voxel = self.spec.task, abs(np.linalg.det(grid.affine)) / 1000
-        counts = (own.sum() for own in task.class_masks(labels[labels > 0]))
+        counts = (own.sum() for own in task.class_masks(marked(labels)))
         return {n: round(float(c * voxel), 3) for n, c in zip(task.classes, counts, strict=True)}
 
     def measure(self, record: Record, labels: Array, grid: Grid, file: Path) -> None:

@@ -100,10 +100,11 @@ def tissue_box(image: torch.Tensor, least: tuple[int, ...]) -> Iterator[slice]:
 
 def largest_component(labels: Array) -> Array:
     """Keep the largest connected piece of foreground, whatever classes it holds."""
-    pieces, count = ndimage.label(labels > 0)
-    if count < 2:
-        return labels
-    return np.asarray(labels * (pieces == np.bincount(pieces.ravel())[1:].argmax() + 1))
+    drawn, kept = labels > 0, np.zeros_like(labels)
+    for box in ndimage.find_objects(drawn.view(np.uint8)):
+        pieces, _ = ndimage.label(drawn[box])
+        kept[box] = labels[box] * (pieces == np.bincount(pieces.ravel())[1:].argmax() + 1)
+    return kept
 
 
 def class_probabilities(logits: torch.Tensor, task: Task) -> torch.Tensor:

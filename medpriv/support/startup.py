@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 import traceback
 from importlib.abc import MetaPathFinder
@@ -25,7 +26,8 @@ class _Sparing(MetaPathFinder):
 
 
 def start_quickly() -> None:
-    """Call this before MONAI is imported."""
+    """Call this before PyTorch and MONAI are imported."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors then take large pages.
     sys.meta_path.insert(0, _Sparing())
     # The libraries make a million objects that live on. Each full sweep would visit them all.
     gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_SWEEPS_FOR_A_FULL_ONE)

@@ -7,6 +7,7 @@ that normalisation, so such a scan gets a warning and is not repaired.
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 from scipy import ndimage
@@ -48,7 +49,8 @@ def _cause(channel: Array) -> str | None:
     # Tissue fills a small cube, or a wider patch of one slice, and so outlasts a minimum filter.
     patch = np.where(np.arange(3) == np.argmin(channel.shape), 1, 5)
     solid = (ndimage.minimum_filter(scaled, size).max() for size in (3, patch))
-    if np.mean(corners > 3 * max(*solid, np.percentile(middle, 90))) > 0.002:
+    levels = chain([np.percentile(middle, 90)], solid)
+    if all(np.mean(corners > 3 * level) > 0.002 for level in levels):
         return "single voxels are far brighter than any tissue, as after an overflow"
     if _is_padded(scaled, negative=bool(np.percentile(sample, 0.5) < 0)):
         return "part of the image is filled with a value far below the air's"

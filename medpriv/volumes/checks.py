@@ -19,7 +19,7 @@ from medpriv.support.threads import map_ahead
 from medpriv.volumes import scans
 from medpriv.volumes.air import air_warnings
 from medpriv.volumes.formats import read_named_segments
-from medpriv.volumes.geometry import Array, Grid
+from medpriv.volumes.geometry import Array, Grid, marked
 from medpriv.volumes.identities import dicom_ids, people_in, signature, turned_signature
 from medpriv.volumes.manifest import PRIVATE_SPLITS, Case, raise_faults
 from medpriv.volumes.remembered import remembered
@@ -114,7 +114,7 @@ def _absences(findings: Sequence[Finding], task: Task) -> Iterator[str]:
 
 
 def _classes_in(labels: Array, task: Task) -> list[str]:
-    masks = task.class_masks(labels[labels > 0])
+    masks = task.class_masks(marked(labels))
     return [name for name, own in zip(task.classes, masks, strict=True) if own.any()]
 
 
@@ -168,12 +168,12 @@ def _inspect_mask(finding: Finding, path: Path, task: Task | None) -> None:
     if read_named_segments(path):
         if grid:  # Segments can be judged only on their scan.
             numbers, warnings = scans.read_segments(path, grid, task) or (np.zeros(1), [])
-            finding.labels = np.unique(numbers[numbers > 0]).tolist()
+            finding.labels = np.unique(marked(numbers)).tolist()
             finding.classes = _classes_in(numbers, task) if task else []
             finding.warnings += warnings
         return
     numbers = scans.read_numbers(path, grid)
-    finding.labels = np.unique(numbers[numbers > 0]).tolist()
+    finding.labels = np.unique(marked(numbers)).tolist()
     if len(finding.labels) > max(_MOST_LABELS, sum(map(len, labels))):
         raise MedprivError(f"{path}: this mask holds intensities. Are image and mask swapped?")
     if task:

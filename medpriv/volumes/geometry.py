@@ -64,6 +64,18 @@ class Grid:
         return np.argsort(orientations.io_orientation(self.affine)[:, 0])
 
 
+def marked(mask: Array) -> Array:
+    """Return a mask's values other than 0. Taken in the order of memory, that is much quicker."""
+    flat = mask.ravel("K")
+    return np.asarray(flat[flat != 0])
+
+
+def renumbered(mask: Array, table: Array) -> Array:
+    """Return ``table[mask]``, with little work where the table changes nothing in the mask."""
+    held = np.append(marked(mask), 0)
+    return mask.astype(table.dtype) if np.array_equal(table[held], held) else table[mask]
+
+
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """Return the (x, y, z, channels) of the shape in a header."""
     full = (*map(int, shape), 1, 1, 1)

@@ -15,7 +15,9 @@ def resize(channels: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Resample (channels, x, y, z) over the same extent: average to shrink, else interpolate."""
     smaller = [min(old, new) for old, new in zip(channels.shape[1:], shape, strict=True)]
     if smaller != list(channels.shape[1:]):
-        channels = functional.interpolate(channels[None], smaller, mode="area")[0]
+        turned = channels.transpose(1, 3)[None]  # Scans lie in memory with x last.
+        turned = functional.interpolate(turned, smaller[::-1], mode="area")
+        channels = turned[0].transpose(1, 3).contiguous()
     if smaller != list(shape):
         channels = functional.interpolate(channels[None], list(shape), mode="trilinear")[0]
     return channels
@@ -37,7 +39,7 @@ def prepare_image(values: Array, grid: Grid, task: Task) -> torch.Tensor:
 
 
 def prepare_mask(labels: Array, grid: Grid, task: Task) -> torch.Tensor:
-    mask = torch.from_numpy(grid.to_ras(labels).copy())
+    mask = torch.from_numpy(grid.to_ras(labels).copy("K"))
     if mask.shape == (shape := working_shape(grid, task.spacing)):
         return mask
     resized = to_labels(resize(one_hot(mask, task), shape), task)

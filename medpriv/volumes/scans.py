@@ -16,7 +16,16 @@ from medpriv.support.errors import MedprivError
 from medpriv.support.spec import Millimetres, Spec
 from medpriv.volumes.formats import Source, is_dicom_mask, naming, read_named_segments, read_volume
 from medpriv.volumes.formats.nifti import write_nifti
-from medpriv.volumes.geometry import MAX_VALUES, Array, Grid, align, on_first_fit, resample
+from medpriv.volumes.geometry import (
+    MAX_VALUES,
+    Array,
+    Grid,
+    align,
+    marked,
+    on_first_fit,
+    renumbered,
+    resample,
+)
 from medpriv.volumes.segments import paint
 
 HIGHEST_VALUE = 2**16 - 1
@@ -120,7 +129,7 @@ class Task(Spec):
     def to_numbers(self, classes: Array) -> Array:
         """Give each class the first of its numbers."""
         written = [numbers[0] for numbers in self.label_map]
-        return np.asarray(np.array(written, np.min_scalar_type(max(written)))[classes])
+        return renumbered(classes, np.array(written, np.min_scalar_type(max(written))))
 
 
 def read_image(paths: Sequence[Source], channels: int | None = None) -> tuple[Array, Grid]:
@@ -168,15 +177,16 @@ def read_numbers(path: Path, grid: Grid | None, *, pad: bool = True) -> Array:
     values, own = read_volume(path)
     if values.shape[3] > 1:
         raise MedprivError(f"{path}: the mask has several channels. Save it as one label map.")
-    numbers = np.rint(values[..., 0])
-    if numbers.min() < 0 or numbers.max() > HIGHEST_VALUE:
+    whole = np.rint(held := np.append(marked(values), 0))
+    if whole.min() < 0 or whole.max() > HIGHEST_VALUE:
         raise MedprivError(f"{path}: the mask holds negative or huge values, not labels.")
-    if np.abs(values[..., 0] - numbers).max() > 0.05:
+    if np.abs(held - whole).max() > 0.05:
         raise MedprivError(
             f"{path}: the mask holds fractional values, as probabilities or interpolated labels "
             "do. Threshold it, or resample it by nearest neighbour."
         )
-    numbers = numbers.astype(np.uint8 if numbers.max() < 256 else np.uint16)
+    numbers = np.empty_like(values[..., 0], np.uint8 if whole.max() < 256 else np.uint16)
+    np.rint(values[..., 0], out=numbers, casting="unsafe")
     if not grid:
         return numbers
     try:
@@ -210,14 +220,14 @@ def to_classes(path: Path, numbers: Array, labels: LabelMap, ignore: int | None 
         table[ignore] = IGNORED
     if len(labels) == 2 and table[255] < 0 and read_255_as_1(numbers) is not numbers:
         table[255] = 1
-    classes = table[numbers]
-    if classes.min() < 0:
+    held = marked(numbers)
+    if (unknown := held[table[held] < 0]).size:
         known = ", ".join(map(str, sorted(value for values in labels for value in values)))
         raise MedprivError(
-            f"{path}: the mask holds label {numbers[classes < 0].max()}, but data.classes covers "
+            f"{path}: the mask holds label {unknown.max()}, but data.classes covers "
             f"only {known}. Name every label there, as in {{tumour: [1, 2, 4]}}."
         )
-    return classes.astype(np.uint8)
+    return renumbered(numbers, table.astype(np.uint8))
 
 
 def voxel_hash(values: Array, grid: Grid) -> str:

@@ -5,6 +5,8 @@ A vote is computed from one patient's scans and public values alone.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -15,6 +17,7 @@ from medpriv.models.cost import LESION_SLICES, Cost, SiteSizes
 from medpriv.rounds.halves import Drawn, SiteHalf
 from medpriv.rounds.messages import Tensors
 from medpriv.rounds.plan import Stage
+from medpriv.support.threads import map_ahead
 from medpriv.volumes.store import prepare_case
 
 
@@ -35,7 +38,8 @@ class ProbeSite(SiteHalf[ProbeRequest]):
 
     def contribute(self, stage: Stage, sent: Tensors, lot: list[Drawn]) -> Iterator[torch.Tensor]:
         task = self.request.task
+        scans = map_ahead(partial(prepare_case, task=task), (c for own in lot for c in own.cases))
         for patient in self.data.counting(lot, len(lot)):
-            rows = self._features.vote((prepare_case(case, task) for case in patient.cases), task)
+            rows = self._features.vote(islice(scans, len(patient.cases)), task)
             # The classes that a patient has share the vote's length.
             yield functional.normalize(rows.flatten(), dim=0)

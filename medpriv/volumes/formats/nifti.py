@@ -36,7 +36,7 @@ from medpriv.volumes.geometry import (
 
 _SLACK_BYTES = 2**24  # Room for header extensions and padding.
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
-_PIECE_BYTES = 2**24
+_PIECE = 2**18  # Voxels that stay in a CPU's cache.
 _ZlibError: Any = isal_zlib.error
 _IMPOSTORS = {
     rb".{128}DICM": "this is DICOM under a NIfTI name. Unpack or rename it",
@@ -188,15 +188,16 @@ def _values(stream: io.BufferedIOBase, header: Any, shape: tuple[int, ...]) -> A
         raise MedprivError("its header places the voxels at an impossible offset")
     first_free = int(header["sizeof_hdr"]) + 4 if header["magic"].item().startswith(b"n+") else 0
     stream.seek(max(int(header["vox_offset"]), first_free))
-    pieces, left = [], math.prod(shape) * dtype.itemsize
-    while left:  # Piece by piece, so that a header with a false size reserves no memory.
-        pieces.append(stream.read(wanted := min(left, _PIECE_BYTES)))
-        left -= wanted
-        if len(pieces[-1]) < wanted:
+    count = math.prod(shape)
+    for start in range(0, count, _PIECE):
+        wanted = min(_PIECE, count - start) * dtype.itemsize
+        if len(piece := stream.read(wanted)) < wanted:
             raise EOFError
+        if not start:  # No sooner, since a header's size may be false.
+            values = np.empty(count, np.float32)
+        values[start : start + _PIECE] = np.frombuffer(piece, dtype)
     if len(stream.read(_SLACK_BYTES)) == _SLACK_BYTES:  # Reaching the end tests the checksum.
         raise MedprivError(TOO_MUCH)
-    values = np.concatenate([np.frombuffer(piece, dtype) for piece in pieces], dtype=np.float32)
     values = values.reshape(shape, order="F")
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
