@@ -22,6 +22,7 @@ from medpriv.features.backbone_files import (
     weight_hash,
 )
 from medpriv.features.quick import has_onednn, quick_copy
+from medpriv.support.cores import map_on_cores, workers_on
 from medpriv.support.errors import MedprivError
 
 #: The side of the pictures that a backbone is shown, in pixels.
@@ -127,19 +128,23 @@ class Backbone:
         A token joins four evenly spaced layers: early ones know texture, and late ones meaning.
         With ``skips_air``, squares outside the body are not shown, and their tokens are zero.
         """
-        patch = self.network.config.patch_size
-        cells, step = pictures.shape[-1] // patch, 1 if skips_air else _PICTURES_A_PASS
+        patch, workers = self.network.config.patch_size, workers_on(self.network.device)
+        cells = pictures.shape[-1] // patch
         tokens = torch.zeros(len(pictures), cells**2, self.width, dtype=torch.float16)
-        for start in range(0, len(pictures), step):
+        step = 1 if skips_air else max(1, min(_PICTURES_A_PASS, len(pictures) // workers))
+
+        def describe(start: int) -> None:
             batch = pictures[start : start + step]
-            if skips_air:
-                body = air.body_squares(batch, patch).flatten()
-                shown = body | (torch.arange(cells**2) == 0)  # A network needs at least one.
-                places = shown.nonzero()[:, 0]
-                described = self._described(batch, shown, places.shape[0])[0]
-                tokens[start, places] = described * body[places, None]
-            else:
+            if not skips_air:
                 tokens[start : start + step] = self._described(batch, None, cells**2)
+                return
+            body = air.body_squares(batch, patch).flatten()
+            shown = body | (torch.arange(cells**2) == 0)  # A network needs at least one.
+            places = shown.nonzero()[:, 0]
+            described = self._described(batch, shown, places.shape[0])[0]
+            tokens[start, places] = described * body[places, None]
+
+        map_on_cores(describe, range(0, len(pictures), step), workers)
         return tokens.unflatten(1, (cells, cells))
 
     def _described(

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from scipy import ndimage
 from torch import nn
 
 from medpriv.support.convolutions import convolve
+from medpriv.support.cores import map_on_cores, workers_on
 from medpriv.volumes.geometry import Array
 from medpriv.volumes.preparing import BACKGROUND
 from medpriv.volumes.scans import Task
@@ -31,7 +33,11 @@ def predict(
     """Return (classes, x, y, z) probabilities, on the CPU, for a (channels, x, y, z) image."""
     device = next(network.eval().parameters()).device
     forward = _quickest(network)
-    return slide(lambda x: class_probabilities(forward(x), task), image, patch, device, overlap)
+
+    def predictor(windows: torch.Tensor) -> torch.Tensor:
+        return class_probabilities(forward(windows), task)
+
+    return slide(predictor, image, patch, device, overlap, workers_on(device))
 
 
 def _quickest(network: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -60,14 +66,15 @@ def slide(
     patch: tuple[int, ...],
     device: torch.device | str = "cpu",
     overlap: float = OVERLAP,
+    workers: int = 1,
 ) -> torch.Tensor:
     """Blend the probabilities that ``predictor`` gives for batches of overlapping windows."""
     from monai.inferers import sliding_window_inference  # Slow to import, and a head needs none.
 
     on_slices, box = len(patch) == 2, (slice(None), *tissue_box(image, (*patch, 1)[:3]))
-    inside = sliding_window_inference(
-        image[box].permute(3, 0, 1, 2) if on_slices else image[box][None],
-        patch,
+    blend = partial(
+        sliding_window_inference,
+        roi_size=patch,
         sw_batch_size=windows_a_pass(patch),
         predictor=predictor,
         overlap=overlap,
@@ -76,7 +83,9 @@ def slide(
         sw_device=device,
         device="cpu",
     )
-    assert isinstance(inside, torch.Tensor)
+    items = image[box].permute(3, 0, 1, 2) if on_slices else image[box][None]
+    parts: list[Any] = map_on_cores(blend, items.chunk(workers), workers)
+    inside = torch.cat(parts)
     inside = inside.permute(1, 2, 3, 0) if on_slices else inside[0]
     probabilities = torch.zeros(len(inside), *image.shape[1:])
     probabilities[box] = inside
