@@ -61,13 +61,17 @@ def load_model(folder: str | PathLike[str]) -> "Segmenter":
         MedprivError: If the folder holds no model, or a damaged one.
     """
     from medpriv.models import loading
-    from medpriv.privacy.provenance import ADAPTED
+    from medpriv.privacy.provenance import ADAPTED, ADAPTED_BY
     from medpriv.support.devices import pick_device
 
     loaded = loading.load_model(Path(folder))
     loaded.to(pick_device())
     if loading.is_adapted(Path(folder)):
         logging.getLogger("medpriv").warning("Warning: the model %s is %s", folder, ADAPTED)
+        # So that the callback refuses them on a machine that has no record of the adapting too.
+        made_by = loading.provenance_of(Path(folder)).model_dump_json()
+        for layer in (each for part, _ in loaded.networks() for each in part.network.modules()):
+            vars(layer)[ADAPTED_BY] = made_by
     return loaded
 
 

@@ -87,6 +87,10 @@ class Objective(ABC):
     ) -> torch.Tensor | None:
         """Return the loss's gradient at the network's output, and add any other to ``row``."""
 
+    def kept(self, patient: Patient) -> Patient:
+        """Return the patient in memory that loading the next one cannot overwrite."""
+        return patient
+
     def correct_pass(self) -> None:  # noqa: B027
         """Compute again any rows for which the pass that has just ended was not valid."""
 
@@ -111,7 +115,7 @@ class Objective(ABC):
             if inputs is None:
                 yield self.alone(patient)
                 continue
-            waiting.setdefault(inputs.shape, []).append(_Waiting(patient, inputs))
+            waiting.setdefault(inputs.shape, []).append(_Waiting(self.kept(patient), inputs))
             if self._is_full(waiting):
                 fullest = max(waiting, key=lambda shape: len(waiting[shape]) * shape.numel())
                 yield self._together(waiting.pop(fullest))

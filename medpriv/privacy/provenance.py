@@ -15,6 +15,8 @@ from medpriv.support.spec import Positive, Spec, digest
 
 MARK_BYTES = 8
 ADAPTED = "NOT PRIVATE: medpriv adapt made it from a hospital's own patients, without noise."
+#: The attribute in which each layer of a loaded adapted model keeps its ``Provenance``, as JSON.
+ADAPTED_BY = "_medpriv_adapted_by"
 # Stored in the place of a study's name, so it must never change.
 _ADAPTING = "adapted-"
 _MOST_VALUES, _FEWEST_ROUNDED_VALUES = 2**14, 8

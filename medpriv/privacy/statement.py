@@ -127,11 +127,12 @@ class Statement:
 
     @property
     def epsilon(self) -> float:
-        return max(site.epsilon for site in self.groups)
+        """A start may have cost others, such as its validation patients, more than these."""
+        return max(each.epsilon or 0 for each in (*self.groups, *self.origins))
 
     @property
     def delta(self) -> float:
-        return max(site.delta for site in self.groups)
+        return max(each.delta or 0 for each in (*self.groups, *self.origins))
 
     @property
     def trust(self) -> Trust:

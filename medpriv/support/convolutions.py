@@ -11,7 +11,7 @@ _FEW_OUTPUTS = 2
 
 def convolve(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     """Apply a convolution layer whose padding is a number of zeros to a batch."""
-    if inputs.is_cpu and layer.groups == 1:
+    if inputs.is_cpu and layer.groups == 1 and inputs.shape[1] == layer.in_channels:
         if type(layer) is nn.Conv2d and layer.weight.shape[:2] == (1, 1):
             return _one_channel_convolution(layer, inputs)
         if type(layer) is nn.Conv3d and layer.weight.shape[:2] == (1, 1):

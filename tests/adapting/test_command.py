@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from medpriv import MedprivError, load_model
 from medpriv.adapting.tuning import Tuner
-from tests.dpsgd.support import Module, loader, privacy, trainer
+from tests.dpsgd.support import Module, loader, nothing_was_charged, privacy, trainer
 from tests.helpers import files_below, medpriv, spending, write_rows
 from tests.study.support import rows, save, scan_of, stated, study, write_config
 from tests.study.test_standing_record import from_dicom
@@ -100,6 +100,45 @@ def test_the_callback_refuses_its_layers(adapted, same_home):
     (module := Module()).borrowed = load_model(adapted.result.folder).network.cpu()
     with pytest.raises(MedprivError, match="medpriv adapt"):
         trainer(privacy(weights_are_public=True), max_steps=1).fit(module, loader())
+
+
+def test_the_callback_refuses_its_network_on_another_machine(adapted):
+    (module := Module()).borrowed = load_model(adapted.result.folder).network.cpu()
+    with pytest.raises(MedprivError, match="medpriv adapt"):
+        trainer(privacy(weights_are_public=True), max_steps=1).fit(module, loader())
+
+
+def distilling(teacher):
+    def loss(module, batch):
+        taught = teacher(batch["image"].mean() * torch.ones(1, 1, 16, 16))
+        return (module.network(batch["image"]) - taught.mean()).square().mean()
+
+    return Module(loss=loss)
+
+
+def test_the_callback_refuses_it_as_a_teacher_outside_the_state_dict(adapted):
+    (model := load_model(adapted.result.folder)).to("cpu")
+    student = distilling(lambda image: model.probabilities(image.movedim(0, 3)))
+    with pytest.raises(MedprivError, match="medpriv adapt"):
+        trainer(privacy(ledger="site.ledger"), max_steps=1).fit(student, loader())
+    assert nothing_was_charged()
+
+
+def test_the_callback_recognises_a_teacher_that_copied_its_layers(adapted, same_home):
+    teacher = load_model(adapted.release).network.cpu()
+    teacher.load_state_dict(load_file(adapted.result.folder / "weights.safetensors"))
+    with pytest.raises(MedprivError, match="medpriv adapt"):
+        trainer(privacy(ledger="site.ledger"), max_steps=1).fit(distilling(teacher), loader())
+    assert nothing_was_charged()
+
+
+def test_a_released_teacher_must_be_where_its_cost_is_counted(adapted, same_home):
+    student = distilling(teacher := load_model(adapted.release).network.cpu().requires_grad_(False))
+    with pytest.raises(MedprivError, match="outside the module"):
+        trainer(privacy(), max_steps=1).fit(student, loader())
+    student.teacher = teacher
+    trainer(callback := privacy(), max_steps=1).fit(student, loader())
+    assert callback.statement()["epsilon"] == 8 + 8
 
 
 def test_its_weights_cannot_pass_for_the_release(adapted):

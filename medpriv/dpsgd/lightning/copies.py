@@ -44,6 +44,7 @@ from medpriv.dpsgd.lightning.lazy_copies import (
 from medpriv.dpsgd.lightning.quick_layers import quicken
 from medpriv.dpsgd.lightning.recipes import rebuilt
 from medpriv.dpsgd.seeding import GENERATORS, seed_generator
+from medpriv.privacy.provenance import ADAPTED_BY, Provenance, refuse_adapted
 from medpriv.support.errors import MedprivError
 
 #: Values of these exact types cannot change, so they are shared.
@@ -246,6 +247,10 @@ class Copier:
         return self._with_attributes(value, copy) if vars(value) else self.keep(value, copy)
 
     def _module(self, value: nn.Module) -> Any:
+        if made_by := vars(value).get(ADAPTED_BY):
+            refuse_adapted(
+                "A network that the step uses", [Provenance.model_validate_json(made_by)]
+            )
         if "_orig_mod" in value._modules:  # Compiled code is tied to the real network.
             return self.keep(value, self(value._orig_mod))
         self._holders.append(copy := object.__new__(type(value)))
@@ -331,6 +336,15 @@ class Copier:
         self._seeds = self._seeds or random.Random(f"copies {self._seed}")
         seed_generator(copy := rebuilt(self, value), self._seeds.getrandbits(32))
         return copy
+
+
+class DataCopier(Copier):
+    """Copies data that must outlast the copier. Code and views could not, so they are shared."""
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in ATOMS or callable(value) or type(value) is types.ModuleType:
+            return value
+        return value if is_viewed(type(value)) else super().__call__(value)
 
 
 def _from_loading(name: str) -> MedprivError:

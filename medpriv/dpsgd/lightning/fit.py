@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import LightningModule, Trainer
 
 from medpriv.dpsgd.cohort import Cohort, find_cohort
@@ -35,7 +36,7 @@ from medpriv.dpsgd.settings import Plan, Settings
 from medpriv.privacy.account import Account
 from medpriv.privacy.accounting import check_target
 from medpriv.privacy.people import Person
-from medpriv.privacy.provenance import Provenance, weight_marks
+from medpriv.privacy.provenance import Provenance, refuse_adapted, weight_marks
 from medpriv.privacy.randomness import Randomness
 from medpriv.support.errors import MedprivError
 from medpriv.support.spec import digest
@@ -117,7 +118,7 @@ class UsersFit(Fit):
             if scored:
                 record.require_apart(people, others, note)
                 accounts.append(record.account(note, schedules[1].budget, others, validating=True))
-            return history.provenance_of(*accounts).model_dump(mode="json")
+            return history.provenance_of(note, *accounts).model_dump(mode="json")
 
         options.note.write(note | {"made": ranks.from_first(admit)})
         self._note_checkpoints()
@@ -130,6 +131,7 @@ class UsersFit(Fit):
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = 1 / (2 * smoothness)
         pipeline = Pipeline(self.trainer, self.module, self.takeover.muted)
+        pipeline.check_weights = self._refuse_uncounted
         if self._validation:
             pipeline.keep_from(self._validation.run.lots.cohort)
         return IsolatedStepper(run, pipeline, fast=self._options.fast)
@@ -182,6 +184,17 @@ class UsersFit(Fit):
             noisy = options.validation.validation_metrics if options.validation else ()
             private = {name: reader for name, reader in monitored.items() if name not in noisy}
             refusals.check_steering(private, private)
+
+    def _refuse_uncounted(self, weights: list[torch.Tensor]) -> None:
+        """A teacher in a global or a list is a starting point too, but no state_dict shows it."""
+        own = set(map(id, self.module.parameters()))
+        marks = weight_marks(each for each in weights if id(each) not in own) - self._first_marks
+        if makers := marks and self._options.record.register.recognise(marks):
+            refuse_adapted("A network that a step uses", makers)
+            raise MedprivError(
+                "A step uses weights that medpriv trained, but they lie outside the module, so "
+                "their cost cannot be counted. Make their network an attribute of the module."
+            )
 
     def _found(self, loader: object, ids: PatientIds | None, saved: history.Note) -> Cohort:
         """Those who have withdrawn are left out. A resumed run goes on counting them."""
@@ -247,6 +260,7 @@ class UsersFit(Fit):
     def _validate_privately(self, run: PrivateRun) -> None:
         settings, pipeline = self._options.validation, Pipeline(self.trainer, self.module, set())
         assert settings is not None
+        pipeline.check_weights = self._refuse_uncounted
         for cohort in (self.cohort, run.lots.cohort):
             pipeline.keep_from(cohort)
         scorer = Scorer(pipeline, settings.validation_metrics)

@@ -185,11 +185,12 @@ def validation_run(note: Note) -> str:
     return f"{note.get('run')} validation"
 
 
-def provenance_of(*accounts: Account) -> Provenance:
+def provenance_of(note: Note, *accounts: Account) -> Provenance:
     """The weights depend on validation patients too, whose scores may have steered training."""
     spent = [history.spent for account in accounts for history in account.histories]
     run = accounts[0].run
-    cost = {"epsilon": max(spent).epsilon, "delta": max(each.delta for each in spent)}
+    costs = [*spent, *origins_of(note)]
+    cost = {key: max(getattr(each, key) or 0 for each in costs) for key in ("epsilon", "delta")}
     return Provenance(private=True, study=run.id, includes=run.about["starts"], **cost)
 
 

@@ -8,6 +8,7 @@ the input can be guessed, the first run is left out.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NoReturn, cast
 
@@ -17,7 +18,7 @@ from torch.autograd.graph import Node
 
 from medpriv.dpsgd.gradients import FlatLayout, Objective, plain
 from medpriv.dpsgd.known_networks import batch_axes, find_known_network, layers_of, parameters_of
-from medpriv.dpsgd.lightning.copies import ATOMS, Copier, Surroundings
+from medpriv.dpsgd.lightning.copies import ATOMS, Copier, DataCopier, Surroundings
 from medpriv.dpsgd.lightning.input_guess import InputGuess
 from medpriv.dpsgd.lightning.pipeline import Pipeline
 from medpriv.dpsgd.lots import Patient
@@ -33,7 +34,7 @@ class IsolatedObjective(Objective):
         self._pipeline, self.layout, self._guess = pipeline, layout, guess or InputGuess()
         self._positions = {id(parameter): at for at, parameter in enumerate(layout.parameters)}
         self._checked = False
-        #: Each patient in this pass, their row, and whether their second run gave another input.
+        #: Each patient in this pass, their row, and whether they must be computed alone after all.
         self._answered: list[tuple[Patient, torch.Tensor, torch.Tensor]] = []
         self._real = find_known_network(pipeline.module, layout.parameters) if fast else None
         self.network = None
@@ -69,6 +70,11 @@ class IsolatedObjective(Objective):
         self._guess.learn(batch, seen[0])
         return seen[0]
 
+    def kept(self, patient: Patient) -> Patient:
+        copier = DataCopier(patient.seed, self._pipeline.around)
+        with closing(copier.code):
+            return replace(patient, batches=list(map(copier.batch, patient.batches)))
+
     def output_gradient(
         self, patient: Patient, inputs: torch.Tensor, output: torch.Tensor, row: torch.Tensor
     ) -> torch.Tensor | None:
@@ -85,21 +91,19 @@ class IsolatedObjective(Objective):
 
         with self._with_stand_in(patient, answer) as (copier, stand_in):
             self._run(copier, patient)
-            if not stand_in.misused:
+            if not stand_in.misused and output.grad is not None:
                 self._collect(copier, row)
                 self._answered.append((patient, row, differs))
                 return output.grad
-        self._start_again(patient, row)
+        # Not yet: the pass still adds to this row, and a NaN in a guessed input would spoil it.
+        self._answered.append((patient, row, torch.ones_like(differs)))
         return None
 
     def correct_pass(self) -> None:
         answered, self._answered = self._answered, []
         for patient, row, _ in compress(answered, _fetch([flag for *_, flag in answered])):
-            self._start_again(patient, row)
-
-    def _start_again(self, patient: Patient, row: torch.Tensor) -> None:
-        self._guess.give_up()
-        self.add_gradient(patient, row.zero_())
+            self._guess.give_up()
+            self.add_gradient(patient, row.zero_())
 
     @contextmanager
     def _with_stand_in(

@@ -1,9 +1,9 @@
 """The user's way from a batch to its loss, followed on copies of their objects."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning import LightningModule, Trainer
@@ -19,6 +19,8 @@ from medpriv.dpsgd.seeding import find_generators, is_users, reseed
 from medpriv.support.errors import MedprivError
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+#: Parts of the names of a process group's methods that exchange values.
+_EXCHANGES = ("reduce", "gather", "scatter", "broadcast", "alltoall", "to_all", "send", "recv")
 
 
 class Pipeline:
@@ -37,6 +39,8 @@ class Pipeline:
         packages = {package(home) for home in homes if is_users(home)}
         self.around = Surroundings(BLANKS, packages)
         self.batch_index = 0
+        #: Is given all the weights that a rehearsal reached, wherever they are kept.
+        self.check_weights: Callable[[list[torch.Tensor]], None] = lambda weights: None
         self._cohorts: list[Cohort] = []
 
     def keep_from(self, cohort: Cohort) -> None:
@@ -73,8 +77,10 @@ class Pipeline:
         muted = {id(vars(self.module)["log"]): lambda name, *_, **__: self._muted.add(name)}
         copier = Copier(seed, self.around, {**muted, **(stand_ins or {})})
         try:
-            with copier, torch.enable_grad():
+            with copier, torch.enable_grad(), _without_exchanges(self.trainer.world_size):
                 yield copier
+                if self.around.every_branch:
+                    self.check_weights([real for real, _ in copier.parameters])
         except Uncopyable as error:
             raise MedprivError(
                 f"DifferentialPrivacy runs each patient's step on copies of the module and of the "
@@ -103,3 +109,27 @@ class Pipeline:
             loss = output["loss"] if isinstance(output, Mapping) else output
             if loss is not None and loss.requires_grad:
                 yield loss if len(batches) == 1 else loss / len(batches)
+
+
+@contextmanager
+def _without_exchanges(processes: int) -> Iterator[None]:
+    """Each process has another patient at hand. Any spelling of an exchange ends in these."""
+    if processes == 1:
+        yield
+        return
+    group = torch.distributed.ProcessGroup
+    real = {n: own for n, own in vars(group).items() if any(x in n for x in _EXCHANGES)}
+    for name in real:
+        setattr(group, name, _refuse_exchange)
+    try:
+        yield
+    finally:
+        for name, own in real.items():
+            setattr(group, name, own)
+
+
+def _refuse_exchange(*_: Any, **__: Any) -> NoReturn:
+    raise MedprivError(
+        "training_step or a hook exchanges values through torch.distributed, which would mix the "
+        "patients of several processes. Remove that: the callback adds up over the processes."
+    )

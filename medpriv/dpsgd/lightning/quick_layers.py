@@ -39,7 +39,7 @@ def forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
 def _instance_norm(layer: Any, inputs: torch.Tensor) -> Any:
     """This is group norm with a group for each channel, and that kernel is quicker."""
     channels = inputs.shape[1]
-    if layer.track_running_stats or channels != layer.num_features:
+    if layer.track_running_stats or channels != layer.num_features or inputs.shape[2:].numel() < 2:
         return type(layer).forward(layer, inputs)
     return torch.group_norm(inputs.contiguous(), channels, layer.weight, layer.bias, layer.eps)
 

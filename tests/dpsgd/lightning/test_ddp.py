@@ -67,6 +67,29 @@ def test_two_processes_score_each_validation_patient_once_and_alone():
     assert callback.statement()["validation"]["local"]["patients"] == 3
 
 
+class Pooling(Scored):
+    """Sums its scores over the processes, as plain DDP code does."""
+
+    def on_validation_epoch_end(self):
+        torch.distributed.all_reduce(total := torch.cat(self.outputs).sum())
+        self.log("listed", total)
+
+
+class PoolingInTraining(Scored):
+    def training_step(self, batch, index):
+        torch.distributed.all_reduce(batch["label"])
+        return super().training_step(batch, index)
+
+
+@pytest.mark.parametrize("module", [Pooling, PoolingInTraining])
+def test_a_step_that_calls_torch_distributed_itself_is_refused(module):
+    own = {"validation_ids": [*"aabcd"], "validation_metrics": {"listed": (0, 9)}}
+    fit = trainer(validated(sampling_rate=1, **own), devices=2, strategy="ddp_spawn", max_steps=1)
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="several processes"):
+        fit.fit(module(), loader(), scans())
+    assert not Path("site.ledger").exists()
+
+
 def test_two_processes_shard_the_patients_and_add_noise_once():
     callback = privacy(PATIENTS, seed=0, sampling_rate=1, epsilon=500, schedule="geometric")
     fit = trainer(callback, devices=2, strategy="ddp_spawn", max_steps=3)

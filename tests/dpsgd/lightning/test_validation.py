@@ -181,6 +181,17 @@ def test_the_best_weights_of_a_fit_that_stopped_early_cost_the_whole_plan():
         callback.write_release("other", checkpoint="changed.ckpt")
 
 
+def test_a_later_fit_states_what_its_weights_cost_the_validation_patients():
+    on_values([1.0], module=(module := Valued()), own={"epsilon": 1, "validation_epsilon": 8})
+    later = privacy(epsilon=1, ledger="site.ledger")
+    trainer(later, limit_val_batches=0).fit(module, loader())
+    statement = later.statement()
+    assert (statement["sites"]["local"]["epsilon"], statement["epsilon"]) == (2, 8)
+    strangers = privacy(epsilon=1, patient_ids=range(50, 62))
+    trainer(strangers, limit_val_batches=0).fit(module, loader())
+    assert strangers.statement()["epsilon"] == 8 + 1
+
+
 def every_epoch():
     return ModelCheckpoint("saved", "{step}", save_top_k=-1)
 
