@@ -128,11 +128,11 @@ class Statement:
     @property
     def epsilon(self) -> float:
         """A start may have cost others, such as its validation patients, more than these."""
-        return max(each.epsilon or 0 for each in (*self.groups, *self.origins))
+        return max([site.epsilon for site in self.groups] + [o.epsilon or 0 for o in self.origins])
 
     @property
     def delta(self) -> float:
-        return max(each.delta or 0 for each in (*self.groups, *self.origins))
+        return max([site.delta for site in self.groups] + [o.delta or 0 for o in self.origins])
 
     @property
     def trust(self) -> Trust:
