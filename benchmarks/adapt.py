@@ -1,12 +1,12 @@
 """Dice of an adapted cascade on the test patients, beside the release and the site alone.
 
-    python benchmarks/adapt.py --data data --work runs/adapt
+    python benchmarks/adapt.py --data data --work runs/cascade
 
 ``--data`` holds acdc/ and hippocampus/. The site is the largest one, with its first three patients
 or with all of them. "Alone" is as in cascade.py: the same patients' masks teach a whole cascade,
-and no other patient takes part. Releases, finished cells and the tokens of whole slices are kept in
-``--work``, so the command can be stopped and repeated, and the times leave out most of the
-backbone's work. ``--only heart:3:adapted`` measures single cells.
+and no other patient takes part. It shares ``--work`` with cascade.py, whose first run it adapts. So
+the command can be stopped and repeated, and the times leave out most of the backbone's work.
+``--only heart:3:adapted`` measures single cells.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from statistics import fmean
 from typing import Any
 
 from backbone import computed_once
-from cascade import alone, without_public_masks
+from cascade import alone, cohort_of, measured, without_public_masks
 from shared import dice_in, kept, throwaway
 
 from medpriv import adapt_model, load_model, run_study
@@ -26,15 +26,8 @@ from medpriv.models.metrics import dice_by_patient
 from medpriv.volumes.manifest import read_manifest
 from medpriv.volumes.scans import read_image
 
-COHORTS = {"heart": "acdc", "hippocampus": "hippocampus"}
+COHORTS = "heart", "hippocampus"
 CELLS = [f"{c}:{n}:{kind}" for c in COHORTS for n in ("3", "all") for kind in ("adapted", "alone")]
-
-
-def released(config: str, cases: Path, work: Path) -> Path:
-    if not (run := work / config / "run").joinpath("release").exists():
-        with throwaway():
-            run_study(config, run, {"data.cases": cases})
-    return run
 
 
 def dice_on_test(folder: Path, cases: Path) -> float:
@@ -55,7 +48,7 @@ def only(patients: list[str], source: Path, target: Path) -> Path:
 
 def run_once(config: str, count: str, kind: str, options: argparse.Namespace) -> dict[str, Any]:
     with throwaway() as folder:
-        source = options.data.absolute() / COHORTS[config] / "cases.csv"
+        source = options.data.absolute() / cohort_of(config) / "cases.csv"
         cases = without_public_masks(source, folder / "cases.csv")
         settings = alone(config, cases)
         patients = sorted(settings["data.public_patients"])[: None if count == "all" else 3]
@@ -63,14 +56,15 @@ def run_once(config: str, count: str, kind: str, options: argparse.Namespace) ->
             own = {"data.cases": cases, "data.public_patients": patients}
             run_study(config, folder / "run", settings | own)
             return {"patients": len(patients), "alone": dice_in(folder / "run")["test"]}
-        run, began = released(config, cases, options.work), time.process_time()
+        released, began = measured(f"{config}-8", "0", options), time.process_time()
         own_cases = only(patients, cases, folder / "own.csv")
-        result = adapt_model(run / "release/model", own_cases, folder / "adapted")
+        model = options.work / "models" / cohort_of(config)
+        result = adapt_model(model, own_cases, folder / "adapted")
         return {
             "patients": len(patients),
             "CPU seconds": round(time.process_time() - began),
             "held out": (result.dice_before, result.dice_after),
-            "released": dice_in(run)["test"],
+            "released": released["dice"],
             "adapted": dice_on_test(result.folder, cases),
         }
 
@@ -78,7 +72,7 @@ def run_once(config: str, count: str, kind: str, options: argparse.Namespace) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument("--work", type=Path, default=Path("runs/adapt"))
+    parser.add_argument("--work", type=Path, default=Path("runs/cascade"))
     parser.add_argument("--only", nargs="+", choices=CELLS, default=CELLS)
     options = parser.parse_args()
     with computed_once(options.work):

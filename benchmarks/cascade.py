@@ -5,6 +5,7 @@
 ``--data`` holds acdc/, hippocampus/, cheng/ and lgg/. Every run is a whole study with fresh noise
 and a throwaway record. Finished runs and the tokens of whole slices are kept in ``--work``, so the
 command can be stopped and repeated. ``--only heart-8:0 lgg-8:alone`` measures single cells.
+Each cohort's first model stays in ``--work``/models, for adapt.py and review.py.
 
 "Alone" is the largest site without privacy: its patients' own masks teach the finder, the heads and
 the student, and no other site takes part.
@@ -14,6 +15,7 @@ the student, and no other site takes part.
 
 import argparse
 import csv
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -89,9 +91,17 @@ def ejection_error(model: Segmenter, cases: Path) -> float:
     return 100 * fmean(abs(found - true) for found, true in fractions)
 
 
-def run_once(row: str, kind: str, data: Path) -> dict[str, Any]:
+def cohort_of(config: str) -> str:
+    return "acdc" if config == "heart" else config
+
+
+def measured(row: str, kind: str, options: argparse.Namespace) -> dict[str, Any]:
+    return kept(options.work / "runs" / f"{row} {kind}", partial(run_once, row, kind, options))
+
+
+def run_once(row: str, kind: str, options: argparse.Namespace) -> dict[str, Any]:
     config, epsilon = row.split("-")
-    source = data.absolute() / ("acdc" if config == "heart" else config) / "cases.csv"
+    source = options.data.absolute() / cohort_of(config) / "cases.csv"
     with throwaway() as folder, without_noise() if kind == "no noise" else nullcontext():
         cases = without_public_masks(source, folder / "cases.csv")
         settings = {"data.cases": cases, "privacy.epsilon": float(epsilon)}
@@ -100,6 +110,9 @@ def run_once(row: str, kind: str, data: Path) -> dict[str, Any]:
         with losing(cases, int(kind[4:])) if kind.startswith("lost") else nullcontext():
             release = run_study(config, folder / "run", settings)
         result = {"dice": dice_in(folder / "run")["test"], "chosen": release.statement["chosen"]}
+        if (epsilon, kind) == ("8", "0"):
+            model = options.work / "models" / cohort_of(config)
+            shutil.copytree(release.folder / "model", model, dirs_exist_ok=True)
         if lost := release.statement.get("lost_sites"):
             result["lost"] = lost
         if config == "heart" and kind.isdigit():
@@ -118,8 +131,7 @@ def main() -> None:
     options = parser.parse_args()
     with computed_once(options.work):
         for cell in options.only:
-            run = partial(run_once, *cell.split(":"), options.data)
-            print(cell, kept(options.work / "runs" / cell.replace(":", " "), run), flush=True)
+            print(cell, measured(*cell.split(":"), options), flush=True)
 
 
 if __name__ == "__main__":
