@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from monai.metrics import Cumulative
@@ -98,12 +98,13 @@ def _metrics_in(module: torch.nn.Module) -> Iterator[Any]:
 
 @contextmanager
 def _alone() -> Iterator[None]:
-    """Keep metrics from gathering other processes' patients, and scores from being printed."""
+    """Keep metrics from gathering other processes' patients, and scores from getting out."""
     silence, level = io.StringIO(), logging.root.manager.disable
     logging.disable()
     try:
         with (
             patched(torch.distributed, "is_initialized", lambda: False),
+            patched(torch, "save", _refuse_saving),
             redirect_stdout(silence),
             redirect_stderr(silence),
             warnings.catch_warnings(action="ignore"),
@@ -111,3 +112,10 @@ def _alone() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
+    raise MedprivError(
+        "validation_step or a hook calls torch.save, so one patient's raw score could choose the "
+        "weights that are kept. Let a ModelCheckpoint monitor one of validation_metrics instead."
+    )

@@ -258,6 +258,19 @@ class Peeks(Valued):
         self.log("value", 1)
 
 
+class KeepsItsBest(Scored):
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        if self.dice.aggregate() > 0.5:
+            torch.save(self.state_dict(), "best.pt")
+
+
+def test_no_raw_score_chooses_weights_to_save():
+    with pytest.raises(MedprivError, match="Let a ModelCheckpoint monitor"):
+        trainer(validated()).fit(KeepsItsBest(), loader(), scans())
+    assert nothing_was_charged() and not Path("best.pt").exists()
+
+
 REFUSED = {
     "are in both": {"own": {"validation_ids": [*IDS[:4], "3"]}},
     "validation_ids has 2 entries but the validation dataset": {
