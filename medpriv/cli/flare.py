@@ -62,8 +62,6 @@ def job(options: Namespace) -> None:
 def simulate(options: Namespace) -> None:
     config = read_config(options)
     from medpriv.cli.studies import execute
-    from medpriv.privacy.site_statement import SiteStatement
-    from medpriv.privacy.statement import Statement
     from medpriv.study.run_folder import RunFolder
     from medpriv.study.setups import OneMachine, require_coordinated
     from medpriv.study.split import split_study
@@ -94,12 +92,24 @@ def simulate(options: Namespace) -> None:
                 say(line.rstrip(), "dim")
     if not run.release.exists():
         raise MedprivError(f"The simulation did not finish. Each site's log is in {configs}.")
-    content = json.loads((run.release / "privacy.json").read_text())
+    say(_sentence_of(run.release), "green")
+    say(f"Release: {run.release}")
+
+
+def _sentence_of(release: Path) -> str:
+    from medpriv.privacy.provenance import Origin
+    from medpriv.privacy.site_statement import SiteStatement
+    from medpriv.privacy.statement import Statement
+
+    content = json.loads((release / "privacy.json").read_text())
     sites, validation = (
         {name: SiteStatement.from_json(site) for name, site in content.get(key, {}).items()}
         for key in ("sites", "validation")
     )
-    own = config.privacy.epsilon, config.privacy.delta
-    stated = Statement(sites, validation=validation, run_budget=own, taught=content.get("taught"))
-    say(stated.sentence(), "green")
-    say(f"Release: {run.release}")
+    return Statement(
+        sites,
+        validation=validation,
+        run_budget=(content["run_epsilon"], content["run_delta"]),
+        taught=content.get("taught"),
+        origins=tuple(Origin(**each) for each in content.get("started_from", ())),
+    ).sentence()

@@ -14,6 +14,7 @@ from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import BinaryAccuracy
 
 from medpriv import BudgetError, MedprivError
+from medpriv.cli.flare import _sentence_of
 from tests.dpsgd.support import (
     Module,
     loader,
@@ -190,6 +191,14 @@ def test_a_later_fit_states_what_its_weights_cost_the_validation_patients():
     strangers = privacy(epsilon=1, patient_ids=range(50, 62))
     trainer(strangers, limit_val_batches=0).fit(module, loader())
     assert strangers.statement()["epsilon"] == 8 + 1
+
+
+def test_a_simulation_tells_the_epsilon_of_a_release_whose_start_cost_others_more():
+    own = {"validation_ids": IDS, "validation_metrics": RANGES, "validation_epsilon": 8}
+    trainer(privacy(epsilon=1, **own)).fit(module := Scored(), loader(), scans())
+    trainer(later := privacy(epsilon=1), limit_val_batches=0).fit(module, loader())
+    later.write_release("release")
+    assert "private with epsilon 8 " in _sentence_of(Path("release"))
 
 
 def every_epoch():
