@@ -14,6 +14,7 @@ from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import BinaryAccuracy
 
 from medpriv import BudgetError, MedprivError
+from medpriv.cli.flare import _sentence_of
 from tests.dpsgd.support import (
     Module,
     loader,
@@ -192,6 +193,14 @@ def test_a_later_fit_states_what_its_weights_cost_the_validation_patients():
     assert strangers.statement()["epsilon"] == 8 + 1
 
 
+def test_a_simulation_tells_the_epsilon_of_a_release_whose_start_cost_others_more():
+    own = {"validation_ids": IDS, "validation_metrics": RANGES, "validation_epsilon": 8}
+    trainer(privacy(epsilon=1, **own)).fit(module := Scored(), loader(), scans())
+    trainer(later := privacy(epsilon=1), limit_val_batches=0).fit(module, loader())
+    later.write_release("release")
+    assert "private with epsilon 8 " in _sentence_of(Path("release"))
+
+
 def every_epoch():
     return ModelCheckpoint("saved", "{step}", save_top_k=-1)
 
@@ -256,6 +265,19 @@ class Peeks(Valued):
 
     def validation_step(self, batch):
         self.log("value", 1)
+
+
+class KeepsItsBest(Scored):
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        if self.dice.aggregate() > 0.5:
+            torch.save(self.state_dict(), "best.pt")
+
+
+def test_no_raw_score_chooses_weights_to_save():
+    with pytest.raises(MedprivError, match="Let a ModelCheckpoint monitor"):
+        trainer(validated()).fit(KeepsItsBest(), loader(), scans())
+    assert nothing_was_charged() and not Path("best.pt").exists()
 
 
 REFUSED = {
