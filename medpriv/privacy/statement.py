@@ -147,7 +147,10 @@ class Statement:
         allowed = [count for count in fewest if count is not None]
         if not allowed or math.isinf(self.epsilon):
             return None
-        left = {k: max(getattr(s, k) or s.epsilon for s in self.groups) for k in COLLUSION_KEYS}
+        left = {
+            key: max(self.epsilon, *(getattr(site, key) or 0 for site in self.groups))
+            for key in COLLUSION_KEYS
+        }
         return {"colluders": min(allowed), **left}
 
     @property

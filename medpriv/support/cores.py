@@ -27,7 +27,7 @@ def map_on_cores(
     if workers < 2:
         return [work(item) for item in items]
     cores = torch.get_num_threads()
-    pool = ThreadPoolExecutor(workers, "", torch.set_num_threads, (cores // workers,))
+    pool = ThreadPoolExecutor(workers, "", torch.set_num_threads, (max(1, cores // workers),))
     try:
         with pool:
             return list(pool.map(work, items))

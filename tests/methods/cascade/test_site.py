@@ -99,10 +99,10 @@ def test_the_backbone_sees_a_scan_once_for_each_zoom(script, cases, hospital, mo
     seen, tokens, site = Counter(), Backbone.tokens, hospital(one=cases[:1])
     stages = set()
 
-    def counting(backbone, pictures):
+    def counting(backbone, pictures, *rest):
         seen[pictures.numpy().tobytes()] += 1
         stages.add(round_.stage.name)
-        return tokens(backbone, pictures)
+        return tokens(backbone, pictures, *rest)
 
     monkeypatch.setattr(Backbone, "tokens", counting)
     for round_ in script.rounds:

@@ -65,6 +65,7 @@ def test_without_noise_candidates_get_their_true_scores(
     config, cases, backbone, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(Randomness, "normal", lambda _, shape: torch.zeros(shape).double())
+    monkeypatch.setattr("medpriv.support.devices.has_quick_bfloat16", lambda: False)  # It rounds.
     kinds = {"head": on_backbone(backbone), "mean": ["--method", "dpsgd", "--dpsgd.per_site"]}
     kinds["mean"] += ["--dpsgd.schedule", "constant", "--dpsgd.sampling_rate", 1]
     for name, more in kinds.items():
