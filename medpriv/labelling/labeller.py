@@ -63,6 +63,7 @@ class _Work:
     earlier: Record | None = None
     objection: str = ""
     image: torch.Tensor | None = None
+    grid: Grid = field(init=False)
     probabilities: torch.Tensor | None = None
 
 
@@ -137,13 +138,15 @@ class _Job:
                 return work
             values, grid = work.source.volume
             record.warnings += scan_warnings(values, grid, scan.images)
-            work.image = prepare_image(values, grid, self.task)
+            work.image, work.grid = prepare_image(values, grid, self.task), grid
+            if not self.options.overlays:  # Fresh memory is slow, and the next scan can have this.
+                del work.source.volume
         return work
 
     def infer(self, work: _Work) -> _Work:
         if work.image is not None:
             record = work.outcome.record
-            spacing = work.source.volume[1].spacing_at(work.image.shape[1:])
+            spacing = work.grid.spacing_at(work.image.shape[1:])
             anyway = self.options.anyway or record.status == "kept"
             work.probabilities, review = self.model.examine(work.image, spacing, anyway=anyway)
             record.refusal = review.refusal or ""
@@ -161,7 +164,7 @@ class _Job:
                 work.objection = work.objection or "the model refuses this scan"
                 self._vacate(work)
             elif work.image is not None and work.probabilities is not None:
-                grid = work.source.volume[1]
+                grid = work.grid
                 if record.status == "labelled":
                     self._place(work, self.model.labels(work.probabilities, work.image, grid), grid)
                 if self.options.probabilities:
