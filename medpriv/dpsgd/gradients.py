@@ -13,7 +13,7 @@ import torch
 
 from medpriv.dpsgd.layer_gradients import BatchedPass
 from medpriv.dpsgd.lots import Patient
-from medpriv.dpsgd.passes import keep_freed_memory, pass_size
+from medpriv.dpsgd.passes import keep_freed_memory, pass_size, places_for
 from medpriv.support.errors import MedprivError
 
 _MOST_IN_TURN = 16
@@ -138,21 +138,21 @@ class Objective(ABC):
 
     def _together(self, group: list[_Waiting]) -> Block:
         assert self.network is not None
-        rows = self.layout.zeros(len(group))
+        rows = self.layout.zeros(places := places_for(len(group), group[0].inputs))
         pairs = zip(self.network_parameters, self.layout.split(rows), strict=True)
         slots = {id(parameter): slot for parameter, slot in pairs if parameter is not None}
-        inputs = torch.cat([entry.inputs for entry in group])
-        batched = BatchedPass(self.network, inputs, len(group), slots)
+        blanks = [torch.zeros_like(group[0].inputs)] * (places - len(group))
+        inputs = torch.cat([*(entry.inputs for entry in group), *blanks])
+        batched = BatchedPass(self.network, inputs, places, slots)
         at_outputs = torch.zeros_like(batched.output)
-        outputs = batched.output.detach().chunk(len(group))
-        slices = at_outputs.chunk(len(group))
-        for entry, output, at_output, row in zip(group, outputs, slices, rows, strict=True):
+        outputs, slices = batched.output.detach().chunk(places), at_outputs.chunk(places)
+        for entry, output, at_output, row in zip(group, outputs, slices, rows, strict=False):
             own = output.clone().requires_grad_()  # A view would expose the others' outputs.
             if (gradient := self.output_gradient(*entry, own, row)) is not None:
                 at_output.copy_(plain(gradient))
         batched.backward(at_outputs)
         self.correct_pass()
-        return Block(rows, [entry.patient.index for entry in group])
+        return Block(rows[: len(group)], [entry.patient.index for entry in group])
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

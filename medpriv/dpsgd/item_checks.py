@@ -299,9 +299,10 @@ class CaseOrder:
 
     def require_unchanged(self) -> None:
         for place, cases in self._lists():
-            before = self._first.get(place, [])
+            if (before := self._first.get(place, [])) == (marks := _marks(cases)):
+                continue
             unique = {mark for mark, count in Counter(before).items() if count == 1}
-            pairs = zip(before, _marks(cases), strict=False)
+            pairs = zip(before, marks, strict=False)
             # A list of counts or losses changes too, but its entries do not change places.
             if sum(now != then and {now, then} <= unique for then, now in pairs) > 1:
                 raise MedprivError(

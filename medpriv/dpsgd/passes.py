@@ -1,5 +1,6 @@
 """How much one pass through a network may hold. Memory then stays flat as lots grow."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 _GPU_BYTES_PER_VOXEL = 2**14  # A wide network keeps a few kB for its backward pass.
 _GPU_BYTES_PER_WEIGHT = 64  # The gradients take a sixteenth, and clipping copies them once.
+_FEW_VOXELS = 2**13
 _LARGEST_REUSED_BYTES = 31 * 2**20
 
 
@@ -24,6 +26,12 @@ def pass_size(device: torch.device) -> PassSize:
         return PassSize(2**17, 2**23)
     memory = torch.cuda.get_device_properties(device).total_memory
     return PassSize(memory // _GPU_BYTES_PER_VOXEL, memory // _GPU_BYTES_PER_WEIGHT)
+
+
+def places_for(patients: int, inputs: torch.Tensor) -> int:
+    """Round small patients up to fours. A CPU's kernels are compiled anew for each batch size."""
+    is_small = inputs.is_cpu and inputs[:, 0].numel() <= _FEW_VOXELS
+    return 4 * math.ceil(patients / 4) if is_small and patients > 4 else patients
 
 
 def keep_freed_memory() -> None:
