@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -136,9 +137,9 @@ def probe() -> Figures:
         Path("study.yaml").write_text(yaml.safe_dump(study | {"data": data}))
         site = {"name": "North", "cases": "site.csv", "lifetime_epsilon": 8, "lifetime_delta": 1e-5}
         site |= {"ledger": f"run/{count}.ledger", "folder": f"run/site{count}"}
-        site |= {
-            "policy": {"methods": ["probe"], "backbones": [backbone["name"]], "unsigned": True}
-        }
+        site["policy"] = {"methods": ["probe"], "backbones": [backbone["name"]]}
+        if find_spec("medpriv.rounds"):  # A baseline from before that package lacks this key.
+            site["policy"]["unsigned"] = True
         Path("site.yaml").write_text(yaml.safe_dump(site))
         command("coordinate", "--config", "study.yaml", "--output", f"run/{count}")
         answer = command("site", f"run/{count}/request.medpriv", "--config", "site.yaml", "--yes")
