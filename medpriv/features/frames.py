@@ -32,7 +32,7 @@ class Frame:
         tissue = image.numpy().max(0) > _TISSUE
         step = max(1, min(round(slice_mm / spacing[2]), tissue.shape[2]))
         spaced = range(step // 2, tissue.shape[2], step)
-        shares = tissue.mean((0, 1))
+        shares = np.array([np.count_nonzero(plane) for plane in tissue.T])
         kept = [at for at, z in enumerate(spaced) if shares[z] >= _LEAST_TISSUE * shares.max()]
         spans = [np.flatnonzero(tissue.any((1 - axis, 2))) for axis in (0, 1)]
         spans = [span if len(span) else np.zeros(1, int) for span in spans]
@@ -50,7 +50,8 @@ class Frame:
 
     def cut(self, volume: torch.Tensor, outside: float = 0.0) -> torch.Tensor:
         """Return the frame's (channels, slices, x, y) part of a (channels, x, y, z) volume."""
-        return functional.pad(volume[..., self.slices].movedim(3, 1), self.margins, value=outside)
+        planes = volume.transpose(1, 3)[:, self.slices].mT  # Scans lie in memory with x last.
+        return functional.pad(planes, self.margins, value=outside).contiguous()
 
     def tissue(self, image: torch.Tensor, cells: int) -> torch.Tensor:
         """Return which (slices, x, y) tokens are mostly tissue."""
